@@ -1,0 +1,59 @@
+"""Lazy weight matrices: their shape and encoding are known at once, and rows are read a block at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qcompile_kernels.encoding import Block, Encoding
+
+BLOCK_WEIGHTS = 1 << 22  # 16 MB as float32, so that several threads together stay under 256 MB
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """W[rows, columns], used as `y = W x`. A tied embedding and head are the same object."""
+
+    name: str
+    rows: int
+    columns: int
+    encoding: Encoding
+    read: Callable[[int, int], Block]  # any rows start:stop; safe to call from several threads
+
+    def spans(self, multiple: int = 1) -> list[tuple[int, int]]:
+        """Row ranges small enough to stream, each starting on a multiple of `multiple`."""
+        step = max(BLOCK_WEIGHTS // self.columns // multiple, 1) * multiple
+        return [(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
+
+
+def stack(matrices: Sequence[Matrix]) -> Matrix:
+    """One matrix above the next."""
+    first = matrices[0]
+    if len(matrices) == 1:
+        return first
+    assert all((m.encoding, m.columns) == (first.encoding, first.columns) for m in matrices)
+
+    def read(start: int, stop: int) -> Block:
+        blocks, top = [], 0
+        for matrix in matrices:
+            if start < top + matrix.rows and stop > top:
+                blocks.append(matrix.read(max(start - top, 0), min(stop - top, matrix.rows)))
+            top += matrix.rows
+        return Block.join(blocks)
+
+    name = "+".join(m.name for m in matrices)
+    return Matrix(name, sum(m.rows for m in matrices), first.columns, first.encoding, read)
+
+
+def interleave(first: Matrix, second: Matrix, run: int) -> Matrix:
+    """`run` rows of one, then `run` of the other, and so on. Zero rows complete the last runs."""
+    assert (first.encoding, first.rows, first.columns) == (second.encoding, second.rows, second.columns)
+
+    def read(start: int, stop: int) -> Block:
+        low, high = start // (2 * run) * run, -(-stop // (2 * run)) * run
+        halves = [m.read(low, min(high, m.rows)).padded(high - low, m.columns) for m in (first, second)]
+        order = np.arange(2 * (high - low)).reshape(2, -1, run).transpose(1, 0, 2).ravel()
+        return Block.join(halves)[order[start - 2 * low : stop - 2 * low]]
+
+    rows = 2 * -(-first.rows // run) * run
+    return Matrix(f"{first.name}*{second.name}", rows, first.columns, first.encoding, read)

@@ -1,0 +1,1 @@
+"""One module for each compiler. Each has `version() -> str` and `build(Source) -> Binary`."""

@@ -1,0 +1,2 @@
+class RunError(Exception):
+    """An artifact, device or request cannot be used. The message names the cause and the remedy."""

@@ -1,0 +1,58 @@
+"""One step of work, and the interface of a device that runs it."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int32]
+
+# How to choose one token. Temperature 0 takes the best logit, and the lowest id among equals. Otherwise the
+# choice is from softmax(logits / temperature), cut to the ids that have fewer than `top_k` better ones (0: no
+# limit) and less than `top_p` of the whole probability above them. `seed` must differ from draw to draw.
+SAMPLING = np.dtype([("temperature", "<f4"), ("top_p", "<f4"), ("top_k", "<i4"), ("seed", "<u4")])
+NOT_FINITE = -1  # sampled in place of a token when a row's logits hold a NaN or an infinity
+
+
+@dataclass(frozen=True)
+class Step:
+    """A ragged batch. Each sequence's new tokens are consecutive and in order."""
+
+    tokens: Indices  # [tokens]; -1 - i stands for whatever the previous step sampled for its output i
+    positions: Indices  # [tokens], for the rope
+    lengths: Indices  # [tokens]: how many cache entries it attends to; the last is its own
+    slots: Indices  # [tokens]: where it is cached, as page * page_tokens + offset
+    page_starts: Indices  # [tokens]: where its sequence's page table starts in `pages`
+    starts: Indices  # [sequences + 1]: each sequence's first token
+    output_rows: Indices  # [outputs]: the tokens that need logits; may be empty
+    sampling: NDArray[np.void]  # [outputs] of SAMPLING
+    pages: Indices  # the page tables, end to end
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a device must have room for."""
+
+    tokens: int  # in one step
+    outputs: int  # in one step
+    sequences: int
+    context: int  # of one sequence
+    memory_fraction: float = 0.9  # of a GPU's memory
+    threads: int | None = None  # on the CPU; None is every core that the process may use
+
+
+class Device(Protocol):
+    description: str
+    pages: int  # in the cache: as many as the limits can use or memory allows, even if less than one context
+    overlaps: bool  # whether `submit` returns early; only then may two steps be in flight, or tokens be negative
+
+    def submit(self, step: Step) -> None: ...
+
+    def collect(self) -> Indices:
+        """Wait for the oldest step in flight, and return the tokens that it sampled."""
+
+    def logits(self, outputs: int) -> NDArray[np.float32]:
+        """A copy of the last step's logits, [outputs, vocabulary]. No step may be in flight."""
+
+    def close(self) -> None: ...
