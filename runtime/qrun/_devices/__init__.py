@@ -1,0 +1,58 @@
+"""Choose a device for an artifact, and open it. A back end is imported only when it is chosen."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
+
+from qrun._errors import RunError
+
+if TYPE_CHECKING:
+    from qrun._artifact import Artifact, Image
+    from qrun._step import Device, Limits
+
+
+def choose(artifact: Artifact, device: str | None) -> tuple[str, str]:
+    """Return a target of the artifact and the device to run it on: "cpu" or "cuda:N"."""
+    gpu_targets = [target for target in artifact.targets if target != "cpu"]
+    built_for = f"{artifact.path} was compiled for {', '.join(artifact.targets)}"
+    if device == "cpu" or (device is None and not gpu_targets):
+        if "cpu" not in artifact.targets:
+            raise RunError(f"{built_for}, so it cannot run on the CPU. Compile it again with --target cpu.")
+        return "cpu", "cpu"
+    index = _gpu_index(device)
+    if not gpu_targets:
+        raise RunError(f"{built_for}, so it cannot run on a GPU. Compile it again with a --target such as sm90.")
+
+    from qrun._devices.cuda_driver import capabilities
+
+    present = capabilities()
+    for target in gpu_targets:
+        supported = artifact.image(target).plan.capabilities
+        for gpu, capability in enumerate(present):
+            if capability in supported and index in (None, gpu):
+                return target, f"cuda:{gpu}"
+    if device is None and "cpu" in artifact.targets:
+        return "cpu", "cpu"
+    return gpu_targets[0], f"cuda:{index or 0}"  # opening it says what is wrong with the GPU
+
+
+def open_device(image: Image, name: str, limits: Limits) -> Device:
+    if name == "cpu":
+        from qrun._devices.cpu import CpuDevice
+
+        return CpuDevice(image, limits)
+
+    from qrun._devices.cuda import CudaDevice
+
+    return CudaDevice(image, limits, index=_gpu_index(name) or 0)
+
+
+def _gpu_index(device: str | None) -> int | None:
+    if device is None or device == "cuda":
+        return None
+    if match := re.fullmatch(r"cuda:([0-9]{1,4})", str(device)):
+        return int(match[1])
+    if "," in str(device):
+        raise RunError(f"Device {device!r} names several devices, but an artifact runs on one. Choose one of them.")
+    raise RunError(f"Unknown device {device!r}. Use cpu, cuda or cuda:N.")

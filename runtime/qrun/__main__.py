@@ -1,0 +1,3 @@
+from qrun._cli import main
+
+main()

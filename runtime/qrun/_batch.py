@@ -1,0 +1,79 @@
+"""Gather sequences' tokens into a Step."""
+
+import struct
+from array import array
+
+import numpy as np
+
+from qrun._pages import PageTable
+from qrun._step import SAMPLING, Step
+
+_pack_sampling = struct.Struct("<ffiI").pack  # one record of SAMPLING
+_INT32 = np.dtype(np.int32)
+
+
+class Batch:
+    """Built in plain arrays, because a NumPy call for each sequence would cost more than all the rest."""
+
+    def __init__(self, page_tokens: int) -> None:
+        self._page_tokens = page_tokens
+        self._tokens = array("i")
+        self._positions = array("i")
+        self._lengths = array("i")
+        self._slots = array("i")
+        self._page_starts = array("i")
+        self._starts = array("i", (0,))
+        self._output_rows = array("i")
+        self._sampling = bytearray()
+        self._pages = array("i")
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def add_token(self, token: int, position: int, table: PageTable) -> None:
+        """Add a sequence that brings one token."""
+        page, offset = divmod(position, self._page_tokens)
+        self._tokens.append(token)
+        self._positions.append(position)
+        self._lengths.append(position + 1)
+        self._slots.append(table[page] * self._page_tokens + offset)
+        self._page_starts.append(len(self._pages))
+        self._pages += table[: page + 1]
+        self._starts.append(len(self._tokens))
+
+    def add_tokens(self, tokens: list[int], start: int, table: PageTable) -> None:
+        """Add a sequence that brings the tokens from position `start` on."""
+        size, stop = self._page_tokens, start + len(tokens)
+        pages = -(-stop // size)
+        self._tokens.fromlist(tokens)
+        self._positions.extend(range(start, stop))
+        self._lengths.extend(range(start + 1, stop + 1))
+        for page in range(start // size, pages):
+            shift = (table[page] - page) * size
+            self._slots.extend(range(max(start, page * size) + shift, min(stop, (page + 1) * size) + shift))
+        self._page_starts += array("i", (len(self._pages),)) * len(tokens)
+        self._pages += table[:pages]
+        self._starts.append(len(self._tokens))
+
+    def sample_last(self, temperature: float, top_p: float, top_k: int, seed: int) -> None:
+        self._output_rows.append(len(self._tokens) - 1)
+        self._sampling += _pack_sampling(temperature, top_p, top_k, seed)
+
+    def output_all(self) -> None:
+        """Ask for the logits of every token so far."""
+        self._output_rows = array("i", range(len(self._tokens)))
+        self._sampling = bytearray(_pack_sampling(0, 1, 0, 0) * len(self._tokens))
+
+    def step(self) -> Step:
+        view = np.frombuffer
+        return Step(
+            view(self._tokens, _INT32),
+            view(self._positions, _INT32),
+            view(self._lengths, _INT32),
+            view(self._slots, _INT32),
+            view(self._page_starts, _INT32),
+            view(self._starts, _INT32),
+            view(self._output_rows, _INT32),
+            view(self._sampling, SAMPLING),
+            view(self._pages, _INT32),
+        )

@@ -1,0 +1,147 @@
+"""The Python interface to a loaded artifact."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from qrun._artifact import Artifact
+from qrun._errors import RunError
+from qrun._interrupts import deferred_interrupts
+from qrun._options import Options, whole_number
+from qrun._request import NOT_FINITE_MESSAGE, Request, choose_sampling, room_for_reply, token_ids
+from qrun._text.codec import Codec
+from qrun._text.reply import Reply, stop_strings
+
+if TYPE_CHECKING:
+    from qrun._runner import Chunking, Logits
+
+
+def load(
+    path: str | Path,
+    device: str | None = None,
+    *,
+    max_model_len: int | None = None,
+    max_num_seqs: int | None = None,
+    max_num_batched_tokens: int | None = None,
+    gpu_memory_utilization: float | None = None,
+    threads: int | None = None,
+) -> Engine:
+    """Load an artifact and run its self-test. The options are those of the `qrun` command.
+
+    `device` is "cpu", "cuda" or "cuda:N". The default is a GPU that the artifact supports, else the CPU.
+    """
+    options = Options(device, max_model_len, max_num_seqs, max_num_batched_tokens, gpu_memory_utilization, threads)
+    return Engine(Artifact(path), options)
+
+
+class Engine:
+    """A model on a device, as `load` returns it. Calls from several threads take turns."""
+
+    def __init__(self, artifact: Artifact, options: Options, codec: Codec | None = None) -> None:
+        from qrun._start import start
+
+        self._codec = codec or Codec(artifact)
+        self._runner, self._self_test = start(artifact, options)
+        self._lock = threading.Lock()
+        self._open = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Give the device's memory back."""
+        with self._lock:
+            if self._open:
+                self._open = False
+                self._runner.device.close()
+
+    def tokenize(self, text: str) -> list[int]:
+        """Adds no BOS. Special tokens in the text become their ids."""
+        return self._codec.encode(text)
+
+    def logits(self, token_ids: Sequence[int], step: Chunking = None) -> Logits:
+        """The logits after each token, as float32 [len(token_ids), vocabulary].
+
+        Tokens are fed `step` at a time: 1 is the decode path, and None is all at once. A list gives the size
+        of each chunk, and whatever it leaves comes last. Chunks are split further where the limits require.
+        """
+        return self.logits_batch([token_ids], step)[0]
+
+    def logits_batch(self, batch: Sequence[Sequence[int]], step: Chunking = None) -> list[Logits]:
+        """`logits` for each sequence, from one ragged batch."""
+        with self._turn() as check_interrupt:
+            return self._runner.logits_batch(batch, step, check_interrupt)
+
+    def generate(
+        self,
+        prompt: str | Sequence[int] | Sequence[Mapping[str, Any]],
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        *,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        ignore_eos: bool = False,
+    ) -> str:
+        """Continue text or token ids, or answer a list of chat messages. Returns the new text alone.
+
+        The reply ends at an end token, a stop string, `max_tokens` or the end of the context. Sampling options
+        that are not given come from the checkpoint.
+        """
+        codec = self._codec
+        is_chat = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
+        ids = codec.encode_raw(prompt) if isinstance(prompt, str) else codec.encode_chat(prompt) if is_chat else prompt
+        request = self._request(ids, max_tokens, temperature, top_p, top_k, seed, ignore_eos)
+        pieces: list[str] = []
+        self._stream(request, Reply(codec, () if is_chat else request.prompt, stop_strings(stop)), pieces.append)
+        return "".join(pieces)
+
+    def _request(
+        self,
+        prompt: Sequence[object],
+        max_tokens: int | None,
+        temperature: float | None,
+        top_p: float | None,
+        top_k: int | None,
+        seed: int | None,
+        ignore_eos: bool = False,
+    ) -> Request:
+        settings = self._codec.settings
+        ids = token_ids(prompt, self._runner.vocabulary, "prompt")
+        room = room_for_reply(len(ids), self._runner.context, "prompt")
+        return Request(
+            ids,
+            room if max_tokens is None else min(room, whole_number("max_tokens", max_tokens, 1)),
+            choose_sampling(settings.generation, temperature, top_p, top_k, seed),
+            frozenset(() if ignore_eos else settings.stop_ids),
+        )
+
+    def _stream(self, request: Request, reply: Reply, emit: Callable[[str], object]) -> None:
+        runner = self._runner
+        with self._turn() as check_interrupt:
+            runner.scheduler.add(0, request)
+            try:
+                while not reply.finish:
+                    check_interrupt()
+                    for _, token, finish in runner.advance():
+                        if finish == "not_finite":
+                            raise RunError(NOT_FINITE_MESSAGE)
+                        emit(reply.add(token, finish))
+            finally:
+                runner.scheduler.cancel(0)
+                runner.settle()
+
+    @contextmanager
+    def _turn(self) -> Iterator[Callable[[], None]]:
+        with self._lock, deferred_interrupts() as check_interrupt:
+            if not self._open:
+                raise RunError("This engine is closed. Call qrun.load again.")
+            yield check_interrupt

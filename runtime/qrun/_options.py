@@ -1,0 +1,60 @@
+"""The choices that an artifact leaves to run time, and checks for the numbers in them."""
+
+import numbers
+import reprlib
+from dataclasses import dataclass
+
+from qrun._errors import RunError
+
+
+class BadValue(RunError):
+    """The option or request field `name` has a value that cannot be used."""
+
+    def __init__(self, message: str, name: str | None = None) -> None:
+        super().__init__(message)
+        self.name = name
+
+
+def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        number = int(value)
+        if low <= number and (high is None or number <= high):
+            return number
+    wanted = f"of at least {low}" if high is None else f"from {low} to {high}"
+    raise BadValue(f"{name} must be a whole number {wanted}, not {reprlib.repr(value)}.", name)
+
+
+def real_number(name: str, value: object, low: float, high: float) -> float:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and value <= high and not value < low:
+        return float(value)
+    raise BadValue(f"{name} must be a number from {low:g} to {high:g}, not {reprlib.repr(value)}.", name)
+
+
+@dataclass(frozen=True)
+class Options:
+    """None leaves a choice to the device's default."""
+
+    device: str | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    gpu_memory_utilization: float | None = None
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, low, high in (
+            ("max_model_len", 2, None),
+            ("max_num_seqs", 1, 4096),
+            ("max_num_batched_tokens", 1, 65536),
+            ("threads", 1, 1024),
+        ):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, whole_number(flag(name), value, low, high))
+        if self.gpu_memory_utilization is not None:
+            real_number(flag("gpu_memory_utilization"), self.gpu_memory_utilization, 0.001, 1)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

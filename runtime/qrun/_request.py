@@ -1,0 +1,84 @@
+"""What to generate, checked before it reaches the scheduler, and what comes back."""
+
+import os
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Literal, NamedTuple
+
+from qrun._options import BadValue, real_number, whole_number
+
+Finish = Literal["stop", "length", "not_finite"]
+# A sequence's key, its next token, and why it ended if it did. With "not_finite" there is no token.
+Event = tuple[int, int, Finish | None]
+
+NOT_FINITE_MESSAGE = (
+    "The model's logits hold a NaN or an infinity, so it has no next token. "
+    "Run qrun with --check; if the artifact computes in fp16, compile it again with --dtype bf16."
+)
+COLDEST = 1e-5  # dividing float32 logits by less could overflow, and the choice is greedy in any case
+
+
+class ContextExceeded(BadValue):
+    pass
+
+
+class Sampling(NamedTuple):
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+
+
+class Request(NamedTuple):
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    stop_ids: frozenset[int] = frozenset()
+
+
+def choose_sampling(
+    defaults: Mapping[str, float], temperature: object, top_p: object, top_k: object, seed: object
+) -> Sampling:
+    """What is None comes from the checkpoint's defaults, or else has no effect."""
+
+    def given(name: str, value: object, neutral: float) -> object:
+        return defaults.get(name, neutral) if value is None else value
+
+    heat = real_number("temperature", given("temperature", temperature, 1), 0, 100)
+    share = real_number("top_p", given("top_p", top_p, 1), 0, 1)
+    count = whole_number("top_k", given("top_k", top_k, 0), -1)
+    start = int.from_bytes(os.urandom(8)) if seed is None else whole_number("seed", seed, -(2**63), 2**64 - 1)
+    if heat < COLDEST or share < 1e-30:
+        return Sampling()
+    return Sampling(heat, share, count if 0 < count < 2**31 else 0, start)
+
+
+def token_ids(values: Iterable[object], vocabulary: int, name: str) -> list[int]:
+    """Kernels index the embedding by these, so nothing else may get through."""
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise BadValue(f"{name} must be a list of token ids, not {reprlib.repr(values)}.", name)
+    try:
+        return [
+            value if type(value) is int and 0 <= value < vocabulary else whole_number("Each", value, 0, vocabulary - 1)
+            for value in values
+        ]
+    except BadValue as error:
+        raise BadValue(f"{name} holds something that is not one of this model's token ids. {error}", name) from None
+
+
+def room_for_reply(prompt_tokens: int, context: int, name: str, wanted: int = 1) -> int:
+    """How many tokens can follow the prompt. Refuses a prompt that leaves fewer than `wanted`."""
+    if prompt_tokens == 0:
+        raise BadValue("The prompt is empty, and this model has no start token to put there. Give some text.", name)
+    if prompt_tokens + wanted <= context:
+        return context - prompt_tokens
+    limit = f"This model's maximum context length is {context} tokens"
+    if prompt_tokens >= context:
+        raise ContextExceeded(
+            f"{limit}, but the prompt has {prompt_tokens} and the reply needs at least one. Shorten the prompt.", name
+        )
+    raise ContextExceeded(
+        f"{limit}, but {prompt_tokens + wanted} were requested: {prompt_tokens} in the prompt and {wanted} for the "
+        f"reply. Shorten the prompt, or ask for at most {context - prompt_tokens}.",
+        name,
+    )

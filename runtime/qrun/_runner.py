@@ -1,0 +1,141 @@
+"""Drive a device: generation through the scheduler, and logits through the same steps and pages."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, repeat
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qrun._batch import Batch
+from qrun._errors import RunError
+from qrun._options import whole_number
+from qrun._pages import PagePool, PageTable, empty_table
+from qrun._plan import Plan
+from qrun._request import ContextExceeded, Event, token_ids
+from qrun._scheduler import Scheduler
+from qrun._step import Device, Limits
+
+Logits = NDArray[np.float32]
+Chunking = int | Sequence[int] | None
+Piece = tuple[int, int, int]  # a sequence's index, and the start and stop of some of its tokens
+
+
+class Runner:
+    def __init__(self, device: Device, plan: Plan, limits: Limits) -> None:
+        self.device = device
+        self.limits = limits
+        self.target = plan.target
+        self.vocabulary = plan.vocabulary
+        self.pool = PagePool(device.pages, plan.caches["kv"].page_tokens)
+        self.capacity = device.pages * self.pool.page_tokens
+        self.context = min(limits.context, self.capacity)
+        self.scheduler = Scheduler(self.pool, limits)
+        self._broken = False
+
+    def advance(self) -> list[Event]:
+        """Run a step. A device that overlaps is given the next one before its last is waited for."""
+        scheduler = self.scheduler
+        self._begin()
+        if step := scheduler.schedule():
+            self.device.submit(step)
+        ahead = 1 if step and self.device.overlaps else 0
+        events = scheduler.complete(self.device.collect().tolist()) if scheduler.in_flight > ahead else []
+        self._broken = False
+        return events
+
+    def settle(self) -> None:
+        """Wait for steps that were scheduled for sequences that have since ended."""
+        while self.scheduler.in_flight and not self._broken:
+            self.advance()
+
+    def _begin(self) -> None:
+        """A step that raises leaves the flag set: what the device then holds is unknown."""
+        if self._broken:
+            raise RunError("An earlier step failed on the device. Close this engine and load the artifact again.")
+        self._broken = True
+
+    def logits(self, tokens: Sequence[int], step: Chunking = None) -> Logits:
+        return self.logits_batch([tokens], step)[0]
+
+    def logits_batch(
+        self, batch: Sequence[Sequence[int]], step: Chunking = None, between_steps: Callable[[], None] = lambda: None
+    ) -> list[Logits]:
+        """The scheduler must be idle."""
+        sequences = [token_ids(tokens, self.vocabulary, "token_ids") for tokens in batch]
+        if (longest := max(map(len, sequences), default=0)) > self.context:
+            raise ContextExceeded(
+                f"This model's maximum context length is {self.context} tokens, but a sequence has {longest}. "
+                "Shorten it."
+            )
+        results = [np.empty((len(tokens), self.vocabulary), np.float32) for tokens in sequences]
+        for group in self._groups(sequences):
+            tables = {index: empty_table() for index in group}
+            try:
+                for pieces in self._steps({index: len(sequences[index]) for index in group}, step):
+                    self._fill(results, pieces, sequences, tables)
+                    between_steps()
+            finally:
+                for table in tables.values():
+                    self.pool.release(table)
+        return results
+
+    def _groups(self, sequences: list[list[int]]) -> Iterator[list[int]]:
+        """Runs of sequences that fit in the cache together."""
+        group: list[int] = []
+        pages = 0
+        for index, tokens in enumerate(sequences):
+            needed = self.pool.pages_for(len(tokens))
+            if len(group) == self.limits.sequences or pages + needed > self.pool.pages:
+                yield group
+                group, pages = [], 0
+            group.append(index)
+            pages += needed
+        yield group
+
+    def _steps(self, lengths: dict[int, int], step: Chunking) -> Iterator[list[Piece]]:
+        """Each round takes the next chunk of every sequence, in one step unless the limits split it."""
+        most = min(self.limits.tokens, self.limits.outputs)
+        done, longest = 0, max(lengths.values(), default=0)
+        for size in _chunk_sizes(step, longest):
+            if done >= longest:
+                return
+            pieces: list[Piece] = []
+            room = most
+            for index, length in lengths.items():
+                start, end = done, min(done + size, length)
+                while start < end:
+                    stop = min(end, start + room)
+                    pieces.append((index, start, stop))
+                    room -= stop - start
+                    start = stop
+                    if not room:
+                        yield pieces
+                        pieces, room = [], most
+            if pieces:
+                yield pieces
+            done += size
+
+    def _fill(
+        self, results: list[Logits], pieces: list[Piece], sequences: list[list[int]], tables: dict[int, PageTable]
+    ) -> None:
+        batch = Batch(self.pool.page_tokens)
+        for index, start, stop in pieces:
+            if not self.pool.grow(tables[index], stop):
+                raise RunError("The cache is in use by unfinished requests.")
+            batch.add_tokens(sequences[index][start:stop], start, tables[index])
+        batch.output_all()
+        self._begin()
+        self.device.submit(batch.step())
+        self.device.collect()
+        self._broken = False
+        rows = self.device.logits(len(batch))
+        for index, start, stop in pieces:
+            results[index][start:stop], rows = rows[: stop - start], rows[stop - start :]
+
+
+def _chunk_sizes(step: Chunking, longest: int) -> Iterator[int]:
+    if step is None:
+        return repeat(longest)
+    if isinstance(step, Sequence | np.ndarray):
+        return chain([whole_number("step", size, 1) for size in step], repeat(longest))
+    return repeat(whole_number("step", step, 1))

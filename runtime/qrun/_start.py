@@ -1,0 +1,64 @@
+"""Bring an artifact up on a device: choose the limits, load it, test it, and settle the context length."""
+
+import logging
+from typing import Any
+
+from qrun import _devices, _self_test
+from qrun._artifact import Artifact
+from qrun._errors import RunError
+from qrun._options import Options
+from qrun._runner import Runner
+from qrun._step import Limits
+
+SELF_TEST_CONTEXT = 512  # the device gets room for the self-test, however short a context is asked for
+
+
+def start(artifact: Artifact, options: Options) -> tuple[Runner, Any]:
+    """Return a runner that passed the self-test, and the test's result."""
+    if options.max_model_len and options.max_model_len > artifact.context:
+        raise RunError(
+            f"--max-model-len {options.max_model_len} is more than the context of {artifact.name}. "
+            f"Use {artifact.context} or less."
+        )
+    target, name = _devices.choose(artifact, options.device)
+    image = artifact.image(target)
+    limits = choose_limits(options, artifact.context, on_gpu=name != "cpu")
+    device = _devices.open_device(image, name, limits)
+    try:
+        runner = Runner(device, image.plan, limits)
+        context = _fit_context(options.max_model_len, artifact.context, runner.capacity, on_gpu=name != "cpu")
+        result = _self_test.run(artifact, target, runner.logits)
+        runner.context = context
+    except BaseException:
+        device.close()
+        raise
+    return runner, result
+
+
+def choose_limits(options: Options, model_context: int, on_gpu: bool) -> Limits:
+    tokens = options.max_num_batched_tokens or max(2048 if on_gpu else 512, options.max_num_seqs or 0)
+    sequences = min(options.max_num_seqs or (256 if on_gpu else 64), tokens)
+    return Limits(
+        tokens=tokens,
+        outputs=min(max(sequences, 256), tokens),
+        sequences=sequences,
+        context=max(options.max_model_len or model_context, SELF_TEST_CONTEXT),
+        memory_fraction=options.gpu_memory_utilization or Limits.memory_fraction,
+        threads=options.threads,
+    )
+
+
+def _fit_context(asked: int | None, model_context: int, capacity: int, on_gpu: bool) -> int:
+    more = "raise --gpu-memory-utilization or free some of the GPU's memory" if on_gpu else "free some memory"
+    if capacity < min(SELF_TEST_CONTEXT, model_context):
+        raise RunError(f"After the weights, memory is left for a cache of only {capacity} tokens. To start, {more}.")
+    if asked and asked > capacity:
+        raise RunError(
+            f"--max-model-len {asked} does not fit: the cache holds {capacity} tokens. "
+            f"Use --max-model-len {capacity} or less, or {more}."
+        )
+    if not asked and model_context > capacity:
+        logging.getLogger("qrun").warning(
+            f"The context is lowered from the model's {model_context} tokens to the {capacity} that the cache holds."
+        )
+    return asked or min(model_context, capacity)

@@ -1,0 +1,80 @@
+"""An artifact's tokenizer and chat template. Each is loaded when first needed."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from qrun._artifact import TOKENIZER, Artifact
+from qrun._errors import RunError
+from qrun._options import BadValue
+from qrun._text.messages import chat_messages
+from qrun._text.pieces import Pieces
+
+if TYPE_CHECKING:
+    from qrun._text.template import ChatTemplate
+
+LONG_TEXT = 4096  # characters; about a millisecond of tokenizing
+
+
+class NoChatTemplate(BadValue):
+    pass
+
+
+class Codec:
+    def __init__(self, artifact: Artifact) -> None:
+        self._name = artifact.name
+        self._file = artifact.path / TOKENIZER
+        self.settings = artifact.text_settings()
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        from tokenizers import Tokenizer
+
+        try:
+            return Tokenizer.from_buffer(self._file.read_bytes())
+        except Exception as error:  # the library raises no narrower type
+            raise RunError(f"Cannot read {self._file}: {error}. Copy or compile the artifact again.") from None
+
+    @cached_property
+    def pieces(self) -> Pieces:
+        return Pieces(self._tokenizer)
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        if "default" not in self.settings.chat_templates:
+            raise NoChatTemplate(f"{self._name} has no chat template, so it can only continue plain text.", "messages")
+        from qrun._text.template import ChatTemplate
+
+        return ChatTemplate(self.settings.chat_templates["default"], self.settings.special_tokens)
+
+    def preload(self) -> None:
+        """Do now what would delay the first request. A template's faults are left for chats to report."""
+        _ = self.pieces
+        try:
+            _ = self._template
+        except BadValue:
+            return
+
+    def encode(self, text: str) -> list[int]:
+        if not isinstance(text, str):
+            raise BadValue(f"Only a string can be tokenized, not {reprlib.repr(text)}.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise BadValue(f"The text is not valid Unicode at character {error.start}. Send it as UTF-8.") from None
+        if len(text) < LONG_TEXT:
+            return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+        # Only the batch calls let other threads run meanwhile.
+        return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def encode_raw(self, text: str) -> list[int]:
+        """With the BOS that the model wants, unless the text starts with it."""
+        ids, prefix = self.encode(text), self.settings.prefix_ids
+        return ids if ids[: len(prefix)] == prefix else prefix + ids
+
+    def encode_chat(self, messages: object, variables: Mapping[str, Any] | None = None) -> list[int]:
+        """The template alone decides whether there is a BOS, as in transformers."""
+        return self.encode(self._template.render(chat_messages(messages), variables or {}))

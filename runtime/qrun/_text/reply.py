@@ -1,0 +1,63 @@
+"""Turn a reply's tokens into text as they come, at a constant cost for each."""
+
+import codecs
+from collections.abc import Sequence
+
+from qrun._options import BadValue
+from qrun._request import Finish
+from qrun._text.codec import Codec
+
+MOST_STOPS = 64
+LONGEST_STOP = 1024
+
+
+def stop_strings(stop: object) -> tuple[str, ...]:
+    stops = () if stop is None else (stop,) if isinstance(stop, str) else stop
+    if not isinstance(stops, list | tuple) or not all(isinstance(each, str) for each in stops):
+        raise BadValue("stop must be a string or a list of strings.", "stop")
+    if len(stops) > MOST_STOPS or any(len(each) > LONGEST_STOP for each in stops):
+        raise BadValue(f"stop takes at most {MOST_STOPS} strings of at most {LONGEST_STOP} characters.", "stop")
+    return tuple(each for each in stops if each)
+
+
+class Reply:
+    """Holds text back while it could be the start of a character or of a stop string."""
+
+    def __init__(self, codec: Codec, continues: Sequence[int] = (), stops: Sequence[str] = ()) -> None:
+        """`continues` is the prompt if the reply carries its text on, as a chat's answer does not."""
+        self.tokens = 0
+        self.finish: Finish | None = None
+        self._pieces = codec.pieces
+        self._stops = stops
+        self._held = ""
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._started = any(self._pieces.within(token) for token in reversed(continues))
+        self._utf8.decode(b"".join(map(self._pieces.within, continues[-3:])))  # it may end inside a character
+
+    def add(self, token: int, finish: Finish | None = None) -> str:
+        """Return the text that is now certain. `self.finish` then says whether the reply is over."""
+        self.tokens += 1
+        self.finish = finish
+        piece = b"" if finish == "stop" else self._pieces.within(token)
+        if piece and not self._started:
+            self._started = True
+            piece = self._pieces.opening(token)
+        text = self._utf8.decode(piece, final=finish is not None)
+        return self._cut(self._held + text) if self._stops else text
+
+    def _cut(self, text: str) -> str:
+        # The stop string that ends first wins, so the result does not depend on where tokens divide the text.
+        if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            self.finish = "stop"
+            return text[: min(found)[1]]
+        certain = len(text) if self.finish else min(_partial_match(text, stop) for stop in self._stops)
+        self._held = text[certain:]
+        return text[:certain]
+
+
+def _partial_match(text: str, stop: str) -> int:
+    """Where the longest ending of the text that could grow into `stop` begins."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start

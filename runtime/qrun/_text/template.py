@@ -1,0 +1,68 @@
+"""Render a checkpoint's chat template as transformers does. It is untrusted, so it runs in Jinja's sandbox."""
+
+import json
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from qrun._options import BadValue
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals |= {"raise_exception": _refuse, "strftime_now": _now}
+        try:
+            self._template = environment.from_string(source)
+        except (TemplateError, RecursionError, SyntaxError) as error:
+            raise BadValue(
+                f"The model's chat template is not valid Jinja: {error}. Repair it in the checkpoint and compile again.",
+                "messages",
+            ) from None
+        self._variables = {"tools": None, "documents": None, "add_generation_prompt": True, **special_tokens}
+        self._knows_developer = "'developer'" in source or '"developer"' in source
+
+    def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+        if not self._knows_developer:  # OpenAI's newer name for the system role
+            messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+        try:
+            return self._template.render({**self._variables, **variables, "messages": messages})
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise BadValue(f"The model's chat template refused these messages: {error}", "messages") from None
+
+
+class _GenerationTag(Extension):
+    """{% generation %} marks the assistant's text for training. Here it only shows its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.CallBlock(self.call_method("_show"), [], [], body).set_lineno(line)
+
+    def _show(self, caller: Callable[[], str]) -> str:
+        return caller()
+
+
+def _to_json(
+    value: object, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _now(format: str) -> str:
+    return datetime.now().strftime(format)
