@@ -1,11 +1,13 @@
 """The layout of an artifact folder, and reading it."""
 
+import hashlib
 import json
 import struct
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from qrun._errors import RunError
 from qrun._plan import Plan
 
 FORMAT = 1
@@ -15,6 +17,7 @@ SELF_TEST = "self_test.npz"
 TOKENIZER = "text/tokenizer.json"
 TEXT_SETTINGS = "text/settings.json"
 WEIGHT_ALIGNMENT = 256
+_MAX_HEADER = 100_000_000  # the safetensors format's own limit
 
 
 def plan_file(target: str) -> str:
@@ -48,21 +51,108 @@ class Image:
 
 
 class Artifact:
+    """Opening one checks the size of every file, and the hash of all but the weights, which would take too long."""
+
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
-        self.manifest: dict[str, Any] = json.loads((self.path / MANIFEST).read_bytes())
-        self.name: str = self.manifest["name"]
-        self.context: int = self.manifest["context"]
-        self.targets: list[str] = list(self.manifest["targets"])
+        self.path = Path(path).expanduser()
+        self.manifest = self._read_manifest()
+        try:
+            self.name: str = self.manifest["name"]
+            self.context = int(self.manifest["context"])
+            self._weights = {target: str(entry["weights"]) for target, entry in self.manifest["targets"].items()}
+            self._files = {name: (entry["size"], entry["sha256"]) for name, entry in self.manifest["files"].items()}
+        except (KeyError, TypeError, ValueError, AttributeError):
+            raise self._damaged(MANIFEST, "is incomplete") from None
+        self.targets = list(self._weights)
+        needed = (REPORT, SELF_TEST, TOKENIZER, TEXT_SETTINGS, *map(plan_file, self.targets), *self._weights.values())
+        if not self.targets or not self._files.keys() >= set(needed):
+            raise self._damaged(MANIFEST, "is incomplete")
+        for name in self._files:
+            self._check(name, hashed=name not in self._weights.values())
+
+    def verify(self) -> None:
+        """Hash every file, the weights too."""
+        for name in self._files:
+            self._check(name, hashed=True)
+
+    def read(self, name: str) -> bytes:
+        return (self.path / name).read_bytes()
+
+    def report(self) -> dict[str, Any]:
+        report: dict[str, Any] = json.loads(self.read(REPORT))
+        return report
 
     def text_settings(self) -> TextSettings:
-        return TextSettings(**json.loads((self.path / TEXT_SETTINGS).read_bytes()))
+        return TextSettings(**json.loads(self.read(TEXT_SETTINGS)))
 
     def image(self, target: str) -> Image:
-        plan = Plan.from_json((self.path / plan_file(target)).read_text(encoding="utf-8"))
-        weights = self.path / self.manifest["targets"][target]["weights"]
-        with weights.open("rb") as file:
-            (size,) = struct.unpack("<Q", file.read(8))
-            header = json.loads(file.read(size))
-        tensors = {name: tuple(entry["data_offsets"]) for name, entry in header.items() if name != "__metadata__"}
-        return Image(plan, self.path / kernel_file(target, ""), weights, 8 + size, tensors)
+        if target not in self.targets:
+            built = " and ".join(self.targets)
+            raise RunError(f"{self.path} was compiled for {built}. Compile the model again with --target {target}.")
+        plan = Plan.from_json(self.read(plan_file(target)).decode())
+        data_start, tensors = self._read_header(self._weights[target])
+        launches = (launch for program in plan.programs.values() for launch in program)
+        for argument in (argument for launch in launches for argument in launch.arguments):
+            if argument.kind == "weight" and argument.name not in tensors:
+                raise self._damaged(self._weights[target], f"lacks tensor {argument.name}")
+        return Image(plan, self.path / kernel_file(target, ""), self.path / self._weights[target], data_start, tensors)
+
+    def _read_manifest(self) -> dict[str, Any]:
+        compile_it = "An artifact is the folder that `qcompile MODEL` writes."
+        try:
+            manifest = json.loads(self.read(MANIFEST))
+        except (FileNotFoundError, NotADirectoryError):
+            cause = f"is not an artifact: it has no {MANIFEST}" if self.path.exists() else "does not exist"
+            raise RunError(f"{self.path} {cause}. {compile_it}") from None
+        except OSError as error:
+            raise self._unreadable(MANIFEST, error) from None
+        except ValueError:
+            raise self._damaged(MANIFEST, "is not valid JSON") from None
+        if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
+            raise RunError(f"{self.path} is not an artifact: its {MANIFEST} is another program's. {compile_it}")
+        if manifest["format"] != FORMAT:
+            remedy = "Upgrade qrun, or compile" if manifest["format"] > FORMAT else "Compile"
+            versions = f"has artifact format {manifest['format']}, and this qrun reads format {FORMAT}"
+            raise RunError(f"{self.path} {versions}. {remedy} the model again with this version of qcompile.")
+        return manifest
+
+    def _check(self, name: str, hashed: bool) -> None:
+        size, digest = self._files[name]
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise self._damaged(MANIFEST, f"lists {name}, outside the folder")
+        try:
+            with (self.path / name).open("rb") as file:
+                if (found := file.seek(0, 2)) != size:
+                    raise self._damaged(name, f"has {found} bytes instead of {size}")
+                file.seek(0)
+                if hashed and hashlib.file_digest(file, "sha256").hexdigest() != digest:
+                    raise self._damaged(name, "has changed since it was compiled")
+        except FileNotFoundError:
+            raise self._damaged(name, "is missing") from None
+        except OSError as error:
+            raise self._unreadable(name, error) from None
+
+    def _read_header(self, name: str) -> tuple[int, dict[str, tuple[int, int]]]:
+        """Native code will trust these offsets, and no hash has vouched for them: they must tile the file."""
+        damaged, file_size = self._damaged(name, "has a damaged header"), self._files[name][0]
+        tensors, end = {}, 0
+        try:
+            with (self.path / name).open("rb") as file:
+                (size,) = struct.unpack("<Q", file.read(8))
+                header = json.loads(file.read(min(size, file_size, _MAX_HEADER)))
+            for tensor, entry in header.items():
+                start, stop = tensors[tensor] = tuple(entry["data_offsets"])
+                if start != end or start % WEIGHT_ALIGNMENT or entry["shape"] != [stop - start]:
+                    raise damaged
+                end = stop
+        except (struct.error, ValueError, KeyError, TypeError, AttributeError):
+            raise damaged from None
+        if 8 + size + end != file_size:
+            raise damaged
+        return 8 + size, tensors
+
+    def _damaged(self, name: str, how: str) -> RunError:
+        return RunError(f"The artifact {self.path} is damaged: {name} {how}. Copy it again, or compile it again.")
+
+    def _unreadable(self, name: str, error: OSError) -> RunError:
+        return RunError(f"Cannot read {self.path / name}: {error.strerror}. Check the file and its permissions.")

@@ -1,0 +1,62 @@
+"""The names of targets, and the way to each one's lowering."""
+
+import re
+from collections.abc import Sequence
+
+from qcompile._errors import CompileError
+from qcompile._stages import Stage
+from qcompile._targets.lowered import Lowered
+
+SUPPORTED = ("cpu", "sm90")
+_CARDS = {
+    "sm70": ("volta", "v100"),
+    "sm75": ("turing", "t4", "rtx2080"),
+    "sm80": ("a100", "a800", "a30"),
+    "sm86": ("a10", "a10g", "a40", "a6000", "rtx3060", "rtx3070", "rtx3080", "rtx3090"),
+    "sm89": ("ada", "l4", "l40", "l40s", "rtx4060", "rtx4070", "rtx4080", "rtx4090"),
+    "sm90": ("hopper", "h100", "h200", "h800", "h20", "gh200"),
+    "sm100": ("b100", "b200", "gb200"),
+    "sm103": ("b300", "gb300"),
+    "sm120": ("rtx5060", "rtx5070", "rtx5080", "rtx5090", "rtxpro6000"),
+    "sm121": ("gb10", "dgxspark"),
+}
+_BY_CARD = {card: target for target, cards in _CARDS.items() for card in cards}
+
+
+def parse(requested: str | Sequence[str] | None) -> tuple[str, ...]:
+    """Canonical names, each once, from a comma list or a sequence of names and aliases."""
+    if requested is None:
+        return (default(),)
+    names = (requested if isinstance(requested, str) else ",".join(requested)).split(",")
+    chosen = {_canonical(name) for name in names}
+    return tuple(target for target in SUPPORTED if target in chosen)
+
+
+def default() -> str:
+    from qrun._devices import cuda_driver
+
+    present = (f"sm{capability}" for capability in cuda_driver.capabilities())
+    return next((target for target in present if target in SUPPORTED), "cpu")
+
+
+def lower(stages: Sequence[Stage], target: str) -> Lowered:
+    if target == "cpu":
+        from qcompile._targets import cpu
+
+        return cpu.lower(stages)
+    from qcompile._targets import cuda
+
+    return cuda.lower(stages, target=target)
+
+
+def _canonical(name: str) -> str:
+    plain = re.sub(r"[\s_.-]", "", name.lower())
+    capability = re.fullmatch(r"(?:sm)?(\d+)[af]?", plain)
+    target = f"sm{capability[1]}" if capability else _BY_CARD.get(plain, plain)
+    if target in SUPPORTED:
+        return target
+    remedy = "Use --target cpu, or sm90 for an H100 or H200."
+    if target in _CARDS:
+        alias = "" if target == name else f" ({target})"
+        raise CompileError(f"Target {name.strip()}{alias} is not supported yet. {remedy}")
+    raise CompileError(f"Unknown target {name.strip()!r}. {remedy}")

@@ -1,0 +1,3 @@
+from qcompile._cli import main
+
+main(prog_name="qcompile")

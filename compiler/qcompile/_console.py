@@ -1,0 +1,77 @@
+"""What the command shows on stderr: bars on a terminal, plain lines elsewhere, and a closing summary."""
+
+import shlex
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from qcompile._pipeline import Compiled
+from qcompile._progress import Advance, Progress, size_text
+
+_LABELS = {
+    "read": "Reading the checkpoint",
+    "reference": "Running the reference",
+    "kernels": "Building kernels",
+    "weights": "Packing weights",
+}
+
+
+class _Lines(Progress):
+    @contextmanager
+    def show(self, name: str, total: int | None) -> Iterator[Advance]:
+        sys.stderr.write(f"{_LABELS[name]}\n")
+        yield lambda amount: None
+
+
+class _Bars(Progress):
+    def __init__(self) -> None:
+        from rich import console, progress
+
+        super().__init__()
+        columns = progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeElapsedColumn()
+        self.bars = progress.Progress("{task.description}", *columns, console=console.Console(stderr=True))
+
+    @contextmanager
+    def show(self, name: str, total: int | None) -> Iterator[Advance]:
+        if total is None:  # a download draws bars of its own
+            yield lambda amount: None
+            return
+        self.bars.start()
+        task = self.bars.add_task(_LABELS[name], total=total)
+        yield lambda amount: self.bars.advance(task, amount)
+
+
+@contextmanager
+def progress() -> Iterator[Progress]:
+    if not sys.stderr.isatty():
+        yield _Lines()
+        return
+    shown = _Bars()
+    try:
+        yield shown
+    finally:
+        if shown.bars.tasks:
+            shown.bars.stop()
+
+
+def summary(compiled: Compiled, seconds: Mapping[str, float], total_seconds: float) -> str:
+    report, count = compiled.report, compiled.report["parameters"]
+    parameters = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
+    rows = {"model": f"{report['architecture']}, {parameters} parameters as {', '.join(report['encodings'])}"}
+    for name, target in report["targets"].items():
+        rows[name] = (
+            f"{size_text(target['weight_bytes'])} of weights, {target['kernels']} kernels, "
+            f"{size_text(1000 * target['cache_bytes_per_token'])} of cache per 1,000 tokens"
+        )
+    if report["ignored_tensors"]:
+        rows["ignored"] = f"{len(report['ignored_tensors'])} of the checkpoint's tensors; report.json says why"
+    rows["time"] = ", ".join(f"{name} {seconds[name]:.1f} s" for name in _LABELS if name in seconds)
+    rows["run it"] = f"qrun {shlex.quote(str(compiled.path))}"
+    return "\n".join(
+        [
+            f"Compiled {report['name']} in {total_seconds:.1f} s",
+            *(f"  {label:8} {text}" for label, text in rows.items()),
+            *(f"Note: {note}" for note in report["notes"]),
+            *(f"Warning: {warning}" for warning in report["warnings"]),
+        ]
+    )

@@ -1,0 +1,120 @@
+"""Choose the type of every edge and of the cache, and say why."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from qcompile._errors import CompileError
+from qcompile._graph import Attention, Gate, Graph, Linear, Value
+from qcompile._matrix import Matrix
+from qcompile_kernels.encoding import Float
+
+F16_MAX = 65504.0
+HEADROOM = 8  # the reference sees one short text, and others reach further
+F16_SMALLEST_PEAK = 2.0**-10  # below this, most of a tensor's numbers are subnormal in f16 and lose their digits
+
+_SPELLINGS: dict[str, Float | None] = {"auto": None, "bf16": "bf16", "bfloat16": "bf16"}
+_SPELLINGS |= dict.fromkeys(("fp16", "f16", "float16", "half"), "f16")
+
+Peaks = Mapping[Value | Matrix, float]  # the largest magnitude that the reference met in each
+
+
+class Choice(NamedTuple):
+    what: str
+    dtype: Float
+    reason: str
+    repaired: bool = False  # it is not the type that --dtype asked for
+
+
+class Rounding(NamedTuple):
+    """Where a target loses precision: the coarsest form of a projection's input, and of what attention reads."""
+
+    inputs: Literal["int8"] | Float
+    cache: Float
+
+
+@dataclass(frozen=True)
+class Dtypes:
+    edges: Mapping[Value, Float]  # those that are not f32
+    cache: Float
+    choices: Sequence[Choice]
+
+    @property
+    def rounding(self) -> Rounding:
+        if not self.edges:
+            return Rounding("int8", self.cache)
+        return Rounding("bf16" if "bf16" in self.edges.values() else "f16", self.cache)
+
+
+def parse(requested: str) -> Float | None:
+    if requested not in _SPELLINGS:
+        raise CompileError(f"Unknown dtype {requested!r}. Use auto, bf16 or fp16.")
+    return _SPELLINGS[requested]
+
+
+def resolve(graph: Graph, target: str, requested: Float | None = None, peaks: Peaks | None = None) -> Dtypes:
+    """Without `peaks` this works on shapes alone, and takes every number to fit."""
+    peaks = peaks or {}
+    choices = [Choice("residual stream, accumulators, softmax and logits", "f32", "sums are always kept in f32")]
+    edges: dict[Value, Float] = {}
+    attentions = [operation for operation in graph.operations if isinstance(operation, Attention)]
+    cached = [value for attention in attentions for value in (attention.key, attention.value)]
+    if target == "cpu":
+        choices.append(Choice("projection inputs", "f32", "the cpu target computes in f32 or from int8 blocks"))
+    else:
+        cached += [attention.query for attention in attentions]
+        for (role, stored), linears in _projections(graph).items():
+            sources = [linear.source for linear in linears]
+            # Weights are converted to their input's type, so they must fit it too.
+            tensors = [*sources, *(linear.weight for linear in linears if linear.weight.encoding.values != "f16")]
+            choice = _choose(f"{role} ({stored} weights)", requested, stored, tensors, peaks, "bf16")
+            edges |= dict.fromkeys(sources, choice.dtype)
+            choices.append(choice)
+    cache = _choose("key and value cache", requested, None, cached, peaks, "f32" if target == "cpu" else "bf16")
+    return Dtypes(edges, cache.dtype, [*choices, cache])
+
+
+def _projections(graph: Graph) -> dict[tuple[str, str], list[Linear]]:
+    """Grouped by what they read. All layers take their group's type, since each variant costs a set of kernels."""
+    readers: dict[Value, list[Linear]] = defaultdict(list)
+    for operation in graph.operations:
+        if isinstance(operation, Linear):
+            readers[operation.source].append(operation)
+    groups: dict[tuple[str, str], list[Linear]] = defaultdict(list)
+    for operation in graph.operations:
+        if linears := readers.get(operation.output):
+            roles: dict[type, str] = {Attention: "attention output", Gate: "gated activations"}
+            role = "head input" if graph.operations[-1] in linears else roles.get(type(operation), "normed activations")
+            kinds = {linear.weight.encoding.values for linear in linears}
+            stored = next((kind for kind in ("bf16", "f16", "f32") if kind in kinds), "quantized")
+            groups[role, stored] += linears
+    return groups
+
+
+def _choose(
+    what: str, requested: Float | None, stored: str | None, tensors: Iterable[Value | Matrix], peaks: Peaks, wide: Float
+) -> Choice:
+    if requested == "bf16":
+        return Choice(what, "bf16", "asked for by --dtype")
+    if requested is None and stored == "bf16":
+        return Choice(what, "bf16", "the weights are bf16, and are used as they are")
+    measured = {tensor: peaks[tensor] for tensor in tensors if tensor in peaks}
+    if obstacle := _obstacle_to_f16(measured):
+        return Choice(what, wide, obstacle, repaired=requested is not None)
+    reason = "the weights are f16" if stored == "f16" else "f16 has three more bits than bf16"
+    reason = "asked for by --dtype" if requested else reason
+    if activations := [peak for tensor, peak in measured.items() if isinstance(tensor, Value)]:
+        reason += f", and the reference's peak of {max(activations):.4g} leaves {HEADROOM}x headroom"
+    return Choice(what, "f16", reason)
+
+
+def _obstacle_to_f16(peaks: Peaks) -> str | None:
+    for tensor, peak in sorted(peaks.items(), key=lambda item: -item[1]):
+        if isinstance(tensor, Matrix) and peak > F16_MAX:
+            return f"the weights of {tensor.name} reach {peak:.4g}, beyond f16"
+        if isinstance(tensor, Value) and peak * HEADROOM > F16_MAX:
+            return f"{tensor.name} reaches {peak:.4g}, which leaves f16 less than {HEADROOM}x headroom"
+        if 0 < peak < F16_SMALLEST_PEAK:
+            return f"{tensor.name} never exceeds {peak:.4g}, too small for f16 to keep its digits"
+    return None

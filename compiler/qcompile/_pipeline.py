@@ -1,0 +1,89 @@
+"""The compiler, in a straight line."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike, fspath
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, cast
+
+from qcompile import _checkpoint, _dtypes, _staging, _targets, _writer
+from qcompile._errors import CompileError
+from qcompile._graph import Graph, Linear
+from qcompile._program import Program, build_kernels, building_kernels, prepare
+from qcompile._progress import Progress
+from qcompile._sample import sample_tokens
+from qcompile_kernels.encoding import Float
+
+if TYPE_CHECKING:
+    from qcompile._reference import Reference
+
+Quantize = Literal["int8", "int4"] | None
+
+
+@dataclass(frozen=True)
+class Options:
+    targets: tuple[str, ...]
+    output: Path | None = None
+    dtype: Float | None = None
+    quantize: Quantize = None
+    revision: str | None = None
+
+    @staticmethod
+    def parse(
+        target: str | Sequence[str] | None,
+        output: str | PathLike[str] | None = None,
+        dtype: str = "auto",
+        quantize: str | None = None,
+        revision: str | None = None,
+    ) -> "Options":
+        if quantize not in (None, "int8", "int4"):
+            raise CompileError(f"Cannot quantize to {quantize!r}. Use int8 or int4.")
+        folder = None if output is None else Path(output).expanduser()
+        return Options(_targets.parse(target), folder, _dtypes.parse(dtype), cast(Quantize, quantize), revision)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    path: Path
+    report: dict[str, Any]
+
+
+def compile_model(model: str | PathLike[str], options: Options, progress: Progress | None = None) -> Compiled:
+    progress = progress or Progress()
+    if options.output:
+        _staging.check_output(options.output)  # before a download that may be long
+    with progress.step("read"):
+        source = model if isinstance(model, str) else Path(fspath(model))
+        checkpoint = _checkpoint.load(source, revision=options.revision, quantize=options.quantize)
+    return compile_checkpoint(checkpoint, options, progress)
+
+
+def compile_checkpoint(checkpoint: _checkpoint.Checkpoint, options: Options, progress: Progress) -> Compiled:
+    graph, output = checkpoint.graph, options.output or _default_output(checkpoint.name, options.targets)
+    _staging.check_output(output)
+
+    # The reference's ranges seldom change a type, so kernels are built on that guess while it runs.
+    guessed = [prepare(graph, target, options.dtype) for target in options.targets]
+    _staging.check_space(output, _writer.space_needed(guessed))
+    with _staging.unwinding_on_sigterm(), building_kernels(guessed, progress) as early:
+        tokens = sample_tokens(checkpoint)
+        reference = _evaluate(graph, tokens, guessed, progress)
+        programs = [prepare(graph, target, options.dtype, reference.peaks) for target in options.targets]
+        if any(program.dtypes.rounding not in reference.rounded for program in programs):
+            reference = _evaluate(graph, tokens, programs, progress)  # the tolerances must follow the final types
+        binaries = build_kernels(programs, progress, built=early.result())
+        return Compiled(output, _writer.write(output, checkpoint, reference, programs, binaries, progress))
+
+
+def _evaluate(graph: Graph, tokens: Sequence[int], programs: Sequence[Program], progress: Progress) -> "Reference":
+    weights = sum(op.weight.rows * op.weight.columns for op in graph.operations if isinstance(op, Linear))
+    with progress.step("reference", weights) as advance:
+        from qcompile._reference import evaluate  # importing torch takes seconds
+
+        return evaluate(graph, tokens, sorted({program.dtypes.rounding for program in programs}), advance)
+
+
+def _default_output(name: str, targets: Sequence[str]) -> Path:
+    plain = re.sub(r"[^\w.+-]+", "-", name.rpartition("/")[2]).strip(".-")[:100] or "model"
+    return Path("artifacts", "-".join([plain, *targets]))

@@ -1,0 +1,82 @@
+"""One target's program: its types, stages and lowering, and the building of its kernels. No matrix is read."""
+
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from qcompile import _dtypes, _targets
+from qcompile._errors import CompileError
+from qcompile._fuse import fuse
+from qcompile._graph import Graph
+from qcompile._progress import Progress
+from qcompile._stages import Stage
+from qcompile._targets.lowered import Lowered, Packed
+from qcompile._threads import thread_pool
+from qcompile_kernels.build import build
+from qcompile_kernels.encoding import Float
+from qcompile_kernels.source import Binary, Source, ToolchainError
+
+Binaries = Mapping[Source, Binary]
+
+
+@dataclass(frozen=True)
+class Program:
+    target: str
+    dtypes: _dtypes.Dtypes
+    stages: Sequence[Stage]
+    lowered: Lowered
+
+    @property
+    def weights_file(self) -> str:
+        return f"weights/{self.lowered.layout}.safetensors"
+
+
+def prepare(graph: Graph, target: str, dtype: Float | None = None, peaks: _dtypes.Peaks | None = None) -> Program:
+    dtypes = _dtypes.resolve(graph, target, dtype, peaks)
+    stages = fuse(graph, dtypes)
+    return Program(target, dtypes, stages, _targets.lower(stages, target))
+
+
+def weights_files(programs: Iterable[Program]) -> dict[str, dict[str, Packed]]:
+    """The tensors of each file. Targets with one layout share a file."""
+    files: dict[str, dict[str, Packed]] = {}
+    for program in programs:
+        files.setdefault(program.weights_file, {}).update(program.lowered.weights)
+    return files
+
+
+def build_kernels(
+    programs: Sequence[Program], progress: Progress, built: Binaries | None = None, stop: threading.Event | None = None
+) -> Binaries:
+    """Add to `built` the programs' sources that it lacks."""
+    binaries = dict(built or {})
+    batches = [[source for source in program.lowered.sources if source not in binaries] for program in programs]
+    if not any(batches):
+        return binaries
+    with progress.step("kernels", sum(map(len, batches))) as advance:
+
+        def done(cached: bool) -> None:
+            advance(1)
+            if stop and stop.is_set():
+                raise CancelledError
+
+        for sources in batches:
+            try:
+                by_file = build(sources, done)
+            except ToolchainError as error:
+                raise CompileError(str(error)) from error
+            binaries |= {source: by_file[source.file] for source in sources}
+    return binaries
+
+
+@contextmanager
+def building_kernels(programs: Sequence[Program], progress: Progress) -> Iterator[Future[Binaries]]:
+    """`build_kernels` in the background. Leaving early stops it after the sources in hand."""
+    stop = threading.Event()
+    with thread_pool(1) as pool:
+        try:
+            yield pool.submit(build_kernels, programs, progress, stop=stop)
+        finally:
+            stop.set()

@@ -1,0 +1,79 @@
+"""Lay out an artifact. The same input gives the same bytes: no file holds a time or an absolute path."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any
+
+from qcompile import _report, _weights_file
+from qcompile._checkpoint import Checkpoint
+from qcompile._program import Binaries, Program, weights_files
+from qcompile._progress import Progress
+from qcompile._staging import Folder, staged
+from qcompile._version import version
+from qcompile_kernels.build import toolchain_version
+from qrun._artifact import FORMAT, MANIFEST, REPORT, SELF_TEST, TEXT_SETTINGS, TOKENIZER, kernel_file, plan_file
+from qrun._plan import Plan
+from qrun._self_test import Answers
+
+if TYPE_CHECKING:
+    from qcompile._reference import Reference
+
+_SMALL_FILES = 64 << 20  # room for the kernels, plans and tokenizer
+
+
+def space_needed(programs: Sequence[Program]) -> int:
+    return _weights_size(programs) + _SMALL_FILES
+
+
+def write(
+    output: Path,
+    checkpoint: Checkpoint,
+    reference: "Reference",
+    programs: Sequence[Program],
+    binaries: Binaries,
+    progress: Progress,
+) -> dict[str, Any]:
+    """Publish the artifact at `output`, and return its report."""
+    rounded = {program.target: reference.rounded[program.dtypes.rounding] for program in programs}
+    answers = Answers.record(reference.tokens, reference.logits, rounded)
+    with progress.step("weights", _weights_size(programs)) as advance, staged(output) as folder:
+        plans = {program.target: _write_program(folder, program, binaries) for program in programs}
+        report = _report.report(checkpoint, reference, answers, programs, plans)
+        folder.write_json(REPORT, report)
+        folder.write(SELF_TEST, answers.to_bytes())
+        folder.write(TOKENIZER, checkpoint.tokenizer)
+        folder.write_json(TEXT_SETTINGS, asdict(checkpoint.text))
+        for name, tensors in weights_files(programs).items():
+            with closing(_weights_file.contents(tensors)) as pieces:
+                folder.stream(name, pieces, advance)
+        toolchains = sorted({source.toolchain for program in programs for source in program.lowered.sources})
+        manifest = {
+            "format": FORMAT,
+            "name": checkpoint.name,
+            "context": checkpoint.graph.context,
+            "source": checkpoint.source,
+            "toolchain": {"qcompile": version()} | {name: toolchain_version(name) for name in toolchains},
+            "targets": {program.target: {"weights": program.weights_file} for program in programs},
+            "files": dict(sorted(folder.files.items())),
+        }
+        folder.write_json(MANIFEST, manifest)
+    return report
+
+
+def _weights_size(programs: Sequence[Program]) -> int:
+    return sum(map(_weights_file.file_size, weights_files(programs).values()))
+
+
+def _write_program(folder: Folder, program: Program, binaries: Binaries) -> Plan:
+    sources = program.lowered.sources
+    files: dict[str, str | bytes] = {source.file: binaries[source].image for source in sources}
+    for source in sources:
+        if source.toolchain == "nvrtc":  # for inspection only: the runtime compiles nothing
+            files |= {f"{PurePosixPath(source.file).stem}.cu": source.text, **dict(source.headers)}
+    for name, content in files.items():
+        folder.write(kernel_file(program.target, name), content)
+    plan = program.lowered.plan({source.file: binaries[source] for source in sources})
+    folder.write(plan_file(program.target), plan.to_json())
+    return plan
