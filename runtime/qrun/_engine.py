@@ -109,9 +109,9 @@ class Engine:
         prompt: Sequence[object],
         max_tokens: int | None,
         temperature: float | None,
-        top_p: float | None,
-        top_k: int | None,
-        seed: int | None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        seed: int | None = None,
         ignore_eos: bool = False,
     ) -> Request:
         settings = self._codec.settings
@@ -136,8 +136,7 @@ class Engine:
                             raise RunError(NOT_FINITE_MESSAGE)
                         emit(reply.add(token, finish))
             finally:
-                runner.scheduler.cancel(0)
-                runner.settle()
+                runner.drop_all()
 
     @contextmanager
     def _turn(self) -> Iterator[Callable[[], None]]:

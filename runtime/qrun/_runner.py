@@ -43,8 +43,9 @@ class Runner:
         self._broken = False
         return events
 
-    def settle(self) -> None:
-        """Wait for steps that were scheduled for sequences that have since ended."""
+    def drop_all(self) -> None:
+        """Cancel every sequence, and wait for the steps in flight."""
+        self.scheduler.cancel_all()
         while self.scheduler.in_flight and not self._broken:
             self.advance()
 

@@ -70,6 +70,10 @@ class Scheduler:
         if sequence := self._sequences.get(key):
             self._end(sequence)
 
+    def cancel_all(self) -> None:
+        for sequence in list(self._sequences.values()):
+            self._end(sequence)
+
     def schedule(self) -> Step | None:
         """The next step, or None if nothing can run before a step completes or a request comes."""
         page_tokens, running = self._pool.page_tokens, self._running

@@ -1,7 +1,6 @@
 """Bring an artifact up on a device: choose the limits, load it, test it, and settle the context length."""
 
 import logging
-from typing import Any
 
 from qrun import _devices, _self_test
 from qrun._artifact import Artifact
@@ -10,10 +9,8 @@ from qrun._options import Options
 from qrun._runner import Runner
 from qrun._step import Limits
 
-SELF_TEST_CONTEXT = 512  # the device gets room for the self-test, however short a context is asked for
 
-
-def start(artifact: Artifact, options: Options) -> tuple[Runner, Any]:
+def start(artifact: Artifact, options: Options) -> tuple[Runner, _self_test.Result]:
     """Return a runner that passed the self-test, and the test's result."""
     if options.max_model_len and options.max_model_len > artifact.context:
         raise RunError(
@@ -42,7 +39,7 @@ def choose_limits(options: Options, model_context: int, on_gpu: bool) -> Limits:
         tokens=tokens,
         outputs=min(max(sequences, 256), tokens),
         sequences=sequences,
-        context=max(options.max_model_len or model_context, SELF_TEST_CONTEXT),
+        context=max(options.max_model_len or model_context, _self_test.TOKENS),  # the self-test is never cut
         memory_fraction=options.gpu_memory_utilization or Limits.memory_fraction,
         threads=options.threads,
     )
@@ -50,7 +47,7 @@ def choose_limits(options: Options, model_context: int, on_gpu: bool) -> Limits:
 
 def _fit_context(asked: int | None, model_context: int, capacity: int, on_gpu: bool) -> int:
     more = "raise --gpu-memory-utilization or free some of the GPU's memory" if on_gpu else "free some memory"
-    if capacity < min(SELF_TEST_CONTEXT, model_context):
+    if capacity < _self_test.TOKENS:
         raise RunError(f"After the weights, memory is left for a cache of only {capacity} tokens. To start, {more}.")
     if asked and asked > capacity:
         raise RunError(

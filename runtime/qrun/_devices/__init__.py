@@ -20,7 +20,7 @@ def choose(artifact: Artifact, device: str | None) -> tuple[str, str]:
         if "cpu" not in artifact.targets:
             raise RunError(f"{built_for}, so it cannot run on the CPU. Compile it again with --target cpu.")
         return "cpu", "cpu"
-    index = _gpu_index(device)
+    index = gpu_index(device)
     if not gpu_targets:
         raise RunError(f"{built_for}, so it cannot run on a GPU. Compile it again with a --target such as sm90.")
 
@@ -45,10 +45,10 @@ def open_device(image: Image, name: str, limits: Limits) -> Device:
 
     from qrun._devices.cuda import CudaDevice
 
-    return CudaDevice(image, limits, index=_gpu_index(name) or 0)
+    return CudaDevice(image, limits, index=gpu_index(name) or 0)
 
 
-def _gpu_index(device: str | None) -> int | None:
+def gpu_index(device: str | None) -> int | None:
     if device is None or device == "cuda":
         return None
     if match := re.fullmatch(r"cuda:([0-9]{1,4})", str(device)):

@@ -24,7 +24,7 @@ class ChatTemplate:
             self._template = environment.from_string(source)
         except (TemplateError, RecursionError, SyntaxError) as error:
             raise BadValue(
-                f"The model's chat template is not valid Jinja: {error}. Repair it in the checkpoint and compile again.",
+                f"The model's chat template is not valid Jinja: {error}. Repair it and compile again.",
                 "messages",
             ) from None
         self._variables = {"tools": None, "documents": None, "add_generation_prompt": True, **special_tokens}

@@ -1,0 +1,130 @@
+"""The `qrun` command. Each mode imports what it needs, because start-up time counts."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import time
+from dataclasses import fields, replace
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from qrun._artifact import Artifact
+from qrun._errors import RunError
+from qrun._locate import locate
+from qrun._options import Options, flag
+
+MODES = ("prompt", "chat", "check", "bench", "info")
+ENGINE_OPTIONS = tuple(field.name for field in fields(Options))
+# The modes in which each option has an effect.
+USED_BY = {
+    **dict.fromkeys(ENGINE_OPTIONS, ("serve", "prompt", "chat", "check", "bench")),
+    **dict.fromkeys(("host", "port", "served_model_name", "api_key"), ("serve",)),
+    **dict.fromkeys(("bench_context", "bench_sequences"), ("bench",)),
+    **dict.fromkeys(("max_tokens", "temperature"), ("prompt", "chat", "bench")),
+    "raw": ("prompt",),
+    "json": ("bench", "info"),
+}
+COUNT = click.IntRange(min=1)
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.argument("artifact")
+@click.option("--prompt", metavar="TEXT", help="Print the reply to TEXT, and nothing else.")
+@click.option("--chat", is_flag=True, help="Chat in the terminal.")
+@click.option("--check", is_flag=True, help="Verify every file's hash and run the self-test.")
+@click.option("--bench", is_flag=True, help="Measure the engine's prefill and decode speed.")
+@click.option("--info", is_flag=True, help="Describe the artifact. Needs no device.")
+@click.option("--json", is_flag=True, help="With --bench or --info: print JSON.")
+@click.option("--raw", is_flag=True, help="With --prompt: continue the text, without the chat template.")
+@click.option("--max-tokens", type=COUNT, metavar="N", help="The longest reply. Default: no limit; 256 for --bench.")
+@click.option("--temperature", type=click.FloatRange(0, 100), metavar="T", help="0 is greedy. Default: the model's.")
+@click.option("--bench-context", type=COUNT, metavar="N", help="Prompt tokens for --bench. Default: 1024.")
+@click.option("--bench-sequences", type=COUNT, metavar="N", default=1, help="Sequences at once for --bench.")
+@click.option("--host", metavar="HOST", default="127.0.0.1", help="The address to listen on. Default: 127.0.0.1.")
+@click.option("--port", type=click.IntRange(0, 65535), metavar="N", default=8000, help="Default: 8000; 0 picks one.")
+@click.option("--served-model-name", metavar="NAME", help="The model's name in the API.")
+@click.option("--api-key", metavar="KEY", envvar="QRUN_API_KEY", help="Require this bearer token. Or set QRUN_API_KEY.")
+@click.option("--device", metavar="cpu|cuda|cuda:N", help="Default: a GPU that the artifact supports, else the CPU.")
+@click.option("--max-model-len", type=int, metavar="N", help="The context. Default: the model's, or what fits.")
+@click.option("--max-num-seqs", type=int, metavar="N", help="Sequences in a batch. Default: 256 on a GPU, else 64.")
+@click.option("--max-num-batched-tokens", type=int, metavar="N", help="Tokens in a step. Default: 2048, 512 on a CPU.")
+@click.option("--gpu-memory-utilization", type=float, metavar="F", help="The share of the GPU to use. Default: 0.9.")
+@click.option("--threads", type=int, metavar="N", help="CPU threads. Default: every core.")
+def main(artifact: str, **given: Any) -> None:
+    """Serve ARTIFACT over HTTP with OpenAI's API, or use it in one of the modes below.
+
+    ARTIFACT is a folder that qcompile wrote. A checkpoint or a Hugging Face id is compiled into a cache first.
+    """
+    mode = _mode(given)
+    log = logging.getLogger("qrun")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds, so children are ended too
+    try:
+        _run(mode, artifact, Options(**{name: given[name] for name in ENGINE_OPTIONS}), given)
+    except BrokenPipeError:  # such as `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (RunError, OSError) as error:
+        sys.exit(f"qrun: {error}")
+    except MemoryError:
+        sys.exit("qrun: Memory ran out. Lower --max-model-len or --max-num-seqs.")
+    except KeyboardInterrupt:
+        click.echo(err=True)
+        sys.exit(130)
+
+
+def _mode(given: dict[str, Any]) -> str:
+    chosen = [mode for mode in MODES if given[mode] not in (None, False)]
+    if len(chosen) > 1:
+        raise click.UsageError(f"{' and '.join(map(flag, chosen))} cannot be combined. Choose one.")
+    mode = chosen[0] if chosen else "serve"
+    for name, modes in USED_BY.items():
+        if mode not in modes and click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE:
+            uses = " or ".join("serving" if each == "serve" else flag(each) for each in modes)
+            raise click.UsageError(f"{flag(name)} has no effect here. It is for {uses}.")
+    if given["api_key"] is not None and not given["api_key"].strip():
+        raise click.UsageError("--api-key is empty. Give a key, or leave the option out to need none.")
+    return mode
+
+
+def _run(mode: str, given_path: str, options: Options, given: dict[str, Any]) -> None:
+    if mode == "serve":
+        from qrun._server.start import listen, serve
+
+        listener = listen(given["host"], given["port"])
+    path = locate(given_path, options.device)
+    # The runtime multiplies no matrices in NumPy, and a pool of BLAS threads takes time to start.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    started = time.perf_counter()
+    artifact = Artifact(path)
+    if mode == "serve":
+        serve(artifact, options, listener, given["served_model_name"], given["api_key"])
+    elif mode == "info":
+        from qrun import _info
+
+        facts = _info.gather(artifact)
+        click.echo(json.dumps(facts, indent=2) if given["json"] else _info.describe(facts))
+    elif mode == "bench":
+        from qrun import _bench
+
+        shape = _bench.Shape(given["bench_context"], given["max_tokens"], given["bench_sequences"])
+        if options.max_num_seqs is None and shape.sequences > 64:
+            options = replace(options, max_num_seqs=shape.sequences)
+        figures = _bench.measure(artifact, options, shape, given["temperature"] or 0, started)
+        click.echo(json.dumps(figures, indent=2) if given["json"] else _bench.describe(figures))
+    else:
+        from qrun import _terminal
+
+        if mode == "check":
+            _terminal.check(artifact, options)
+        elif mode == "chat":
+            _terminal.chat(artifact, options, given["max_tokens"], given["temperature"])
+        else:
+            _terminal.prompt(
+                artifact, options, given["prompt"], given["raw"], given["max_tokens"], given["temperature"]
+            )

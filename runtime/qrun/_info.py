@@ -1,0 +1,50 @@
+"""`qrun --info`: what an artifact holds, from its manifest and report."""
+
+from typing import Any
+
+from qrun._artifact import Artifact
+
+
+def gather(artifact: Artifact) -> dict[str, Any]:
+    settings = artifact.text_settings()
+    from_manifest = {key: value for key, value in artifact.manifest.items() if key not in ("files", "targets")}
+    return {
+        **from_manifest,
+        **artifact.report(),
+        "bytes": sum(entry["size"] for entry in artifact.manifest["files"].values()),
+        "chat_template": "default" in settings.chat_templates,
+        "stop_ids": settings.stop_ids,
+        "generation": settings.generation,
+    }
+
+
+def describe(facts: dict[str, Any]) -> str:
+    shares = (f"{name} ({count / facts['parameters']:.0%})" for name, count in facts["encodings"].items())
+    rows = [
+        ("Model", f"{facts['name']}: {facts['architecture']}, {facts['parameters']:,} parameters"),
+        ("Weights", "; ".join(shares)),
+        ("Context", f"{facts['context']:,} tokens"),
+        ("Vocabulary", f"{facts['vocabulary']:,} tokens"),
+        ("Chat template", "yes" if facts["chat_template"] else "none"),
+        ("Sampling", ", ".join(f"{name} {value:g}" for name, value in facts["generation"].items()) or "temperature 1"),
+        ("Artifact", f"format {facts['format']}, {size(facts['bytes'])}"),
+    ]
+    for name, target in facts["targets"].items():
+        memory = f"{size(target['weight_bytes'])} of weights, {size(target['cache_bytes_per_token'])} of cache a token"
+        rows.append((f"Target {name}", f"{memory}, {target['kernels']} kernels"))
+        rows += [("", f"{choice['what']}: {choice['dtype']} ({choice['reason']})") for choice in target["dtypes"]]
+        rows += [("", note) for note in target["notes"]]
+    if ignored := len(facts["ignored_tensors"]):
+        rows.append(("Ignored", f"{ignored} tensors; --json lists them"))
+    rows += [("Note", note) for note in facts["notes"]] + [("Warning", warning) for warning in facts["warnings"]]
+    return table(rows)
+
+
+def size(count: float) -> str:
+    unit, scale = next(each for each in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 0)) if count >= each[1])
+    return f"{count / scale:.1f} {unit}" if scale else f"{count:.0f} B"
+
+
+def table(rows: list[tuple[str, str]]) -> str:
+    width = max(len(label) for label, _ in rows)
+    return "\n".join(f"{label:{width}}  {text}" for label, text in rows)

@@ -1,0 +1,1 @@
+"""The HTTP server. It runs in one process, and the engine in another."""

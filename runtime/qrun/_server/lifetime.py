@@ -1,0 +1,72 @@
+"""The server from the engine's readiness to a signal or a fault."""
+
+import asyncio
+import gc
+import signal
+import socket
+import time
+from collections.abc import Callable
+
+from aiohttp import web
+
+from qrun._errors import RunError
+from qrun._server.errors import ApiError
+from qrun._server.link import EngineLink
+from qrun._server.routes import SHUTTING_DOWN, Identity, Routes, log
+from qrun._server.worker import Worker
+from qrun._text.codec import Codec
+
+DRAIN_SECONDS = 25  # under the 30 that Kubernetes allows
+FAULT_SECONDS = 1  # how long /health reports a fault before the process exits
+
+
+async def serve_until_stopped(listener: socket.socket, worker: Worker, codec: Codec, identity: Identity) -> None:
+    loop, changed, signals = asyncio.get_running_loop(), asyncio.Event(), set[int]()
+
+    def note(number: int) -> None:
+        signals.add(number)
+        changed.set()
+
+    async def until(condition: Callable[[], object]) -> None:
+        while not condition():
+            changed.clear()
+            await changed.wait()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, note, number)
+    link = EngineLink(changed.set)
+    transport, _ = await loop.create_connection(lambda: link, sock=worker.connection)
+    await until(lambda: link.ready or link.lost or signals)
+    if engine := link.ready:
+        routes = Routes(link, engine, codec, identity)
+        server = web.Server(routes.handle, handler_cancellation=True, access_log=None)
+        runner = web.ServerRunner(server, shutdown_timeout=1)
+        await runner.setup()
+        await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
+        gc.freeze()
+        log.info(
+            f"{identity.name} ({engine.target}) passed its self-test on {engine.device}. Context {engine.context} "
+            f"tokens, cache {engine.cache_tokens} tokens, up to {engine.sequences} sequences.\n"
+            f"Serving on {_address(listener)}"
+        )
+        await until(lambda: link.lost or signals)
+        routes.accepting = False
+        deadline = time.monotonic() + (FAULT_SECONDS if link.lost else DRAIN_SECONDS)
+        if link.sequences and signal.SIGINT not in signals:
+            log.info(f"Finishing {link.sequences} sequences, for up to {DRAIN_SECONDS} s. Ctrl-C stops at once.")
+        while (link.sequences or link.lost) and signal.SIGINT not in signals and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+            deadline = min(deadline, time.monotonic() + FAULT_SECONDS) if link.lost else deadline
+        link.abort(ApiError(503, SHUTTING_DOWN))
+        await runner.cleanup()
+    failed = link.lost
+    transport.abort()
+    await until(lambda: link.lost)
+    ending = worker.end(patience=5 if engine or failed else 0)
+    if failed:
+        raise RunError(link.failure or f"The engine process {ending}. If memory ran out, lower --max-model-len.")
+
+
+def _address(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

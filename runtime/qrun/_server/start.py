@@ -1,0 +1,40 @@
+"""Start the server. The engine goes first, so that loading weights overlaps this process's own imports."""
+
+import errno
+import socket
+
+from qrun._artifact import Artifact
+from qrun._errors import RunError
+from qrun._options import Options
+from qrun._server.worker import Worker
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Take the port before anything slow. Clients that come early wait in its backlog."""
+    try:
+        found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise RunError(f"Port {port} on {host} is in use. Stop what holds it, or choose another --port.") from None
+        raise RunError(f"Cannot listen on {host} port {port}: {error}. Check --host and --port.") from None
+
+
+def serve(
+    artifact: Artifact, options: Options, listener: socket.socket, served_name: str | None, api_key: str | None
+) -> None:
+    worker = Worker(artifact, options, listener)
+    try:
+        import asyncio
+
+        from qrun._server.lifetime import serve_until_stopped
+        from qrun._server.routes import Identity
+        from qrun._text.codec import Codec
+
+        codec = Codec(artifact)
+        codec.preload()
+        identity = Identity(served_name or artifact.name, name_required=bool(served_name), api_key=api_key)
+        asyncio.run(serve_until_stopped(listener, worker, codec, identity))
+    finally:
+        worker.end(patience=0)

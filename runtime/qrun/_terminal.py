@@ -1,0 +1,93 @@
+"""The modes that talk to a terminal. Only the model's text goes to stdout in --prompt and --chat."""
+
+import io
+import sys
+from contextlib import suppress
+
+import click
+
+from qrun._artifact import Artifact
+from qrun._engine import Engine
+from qrun._errors import RunError
+from qrun._options import BadValue, Options
+from qrun._request import Request
+from qrun._text.codec import Codec, NoChatTemplate
+from qrun._text.reply import Reply
+
+
+def check(artifact: Artifact, options: Options) -> None:
+    artifact.verify()
+    click.echo(f"Files: all {len(artifact.manifest['files'])} match their hashes.")
+    with Engine(artifact, options) as engine:
+        click.echo(f"Self-test: passed on {engine._runner.device.description}: {engine._self_test}.")
+
+
+def prompt(
+    artifact: Artifact, options: Options, text: str, raw: bool, max_tokens: int | None, temperature: float | None
+) -> None:
+    codec = Codec(artifact)
+    try:
+        ids = codec.encode_raw(text) if raw else codec.encode_chat([{"role": "user", "content": text}])
+    except NoChatTemplate as error:
+        raise RunError(f"{error} Add --raw.") from None
+    with Engine(artifact, options, codec) as engine:
+        request = engine._request(ids, max_tokens, temperature)
+        _show_reply(engine, request, Reply(codec, ids if raw else ()), [])
+
+
+def chat(artifact: Artifact, options: Options, max_tokens: int | None, temperature: float | None) -> None:
+    codec = Codec(artifact)
+    try:
+        codec.encode_chat([{"role": "user", "content": "Hello"}])
+    except NoChatTemplate as error:
+        raise RunError(f"{error} Use --prompt TEXT --raw.") from None
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with suppress(ImportError):
+            import readline  # noqa: F401 (it gives input() line editing)
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")
+    with Engine(artifact, options, codec) as engine:
+        if interactive:
+            click.echo(f"{artifact.name}. Ctrl-C stops a reply, /clear starts again and Ctrl-D ends.", err=True)
+        history: list[dict[str, str]] = []
+        while (line := _read_line(interactive)) not in (None, "/exit"):
+            if line == "/clear":
+                history = []
+            elif line:
+                messages, pieces = [*history, {"role": "user", "content": line}], list[str]()
+                try:
+                    request = engine._request(codec.encode_chat(messages), max_tokens, temperature)
+                    _show_reply(engine, request, Reply(codec), pieces)
+                except (BadValue, KeyboardInterrupt) as error:
+                    if not interactive:
+                        raise
+                    if isinstance(error, BadValue):
+                        click.echo(f"{error} /clear starts a new chat.", err=True)
+                        continue
+                history = [*messages, {"role": "assistant", "content": "".join(pieces)}]
+
+
+def _read_line(interactive: bool) -> str | None:
+    try:
+        return input("> " if interactive else "").strip()
+    except EOFError:
+        click.echo(err=True, nl=interactive)
+        return None
+
+
+def _show_reply(engine: Engine, request: Request, reply: Reply, pieces: list[str]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # the terminal's encoding may lack a character
+
+    def show(text: str) -> None:
+        pieces.append(text)
+        print(text, end="", flush=True)
+
+    try:
+        engine._stream(request, reply, show)
+    finally:
+        if pieces:
+            print(flush=True)
+    if reply.finish == "length" and len(request.prompt) + reply.tokens == engine._runner.context:
+        click.echo(f"qrun: The reply was cut at the end of the context, {engine._runner.context} tokens.", err=True)
