@@ -1,0 +1,45 @@
+"""Architectures. A module here that defines these is found by itself:
+
+MODEL_TYPE: str                     the config's model_type
+CLASS: str                          the entry in the config's architectures
+CONTEXT: int                        that class's default for max_position_embeddings
+describe(model: Builder) -> None    adds the operations
+"""
+
+import importlib
+import pkgutil
+from functools import cache
+from typing import Protocol, cast
+
+from qcompile._architectures.builder import Builder
+from qcompile._errors import CompileError
+from qcompile._json import Settings
+
+
+class Architecture(Protocol):
+    MODEL_TYPE: str
+    CLASS: str
+    CONTEXT: int
+
+    def describe(self, model: Builder) -> None: ...
+
+
+@cache
+def architectures() -> list[Architecture]:
+    names = sorted(found.name for found in pkgutil.iter_modules(__path__))
+    modules = [importlib.import_module(f"{__name__}.{name}") for name in names]
+    return [cast(Architecture, module) for module in modules if hasattr(module, "MODEL_TYPE")]
+
+
+def find(config: Settings) -> Architecture:
+    """Where the config gives both a model type and classes, both must fit."""
+    model_type, classes = config.text("model_type", ""), config.items("architectures", str, [])
+    for known in architectures():
+        class_fits = known.CLASS.lower() in map(str.lower, classes)
+        if (model_type == known.MODEL_TYPE and (class_fits or not classes)) or (class_fits and not model_type):
+            return known
+    listed = ", ".join(f"{known.MODEL_TYPE} ({known.CLASS})" for known in architectures())
+    if not model_type and not classes:
+        raise CompileError(f"{config.origin} has no model_type or architectures. Use a model of these types: {listed}.")
+    named = f"{model_type} ({', '.join(classes)})" if model_type and classes else model_type or ", ".join(classes)
+    raise CompileError(f"{config.origin}: the architecture {named[:200]} is not supported. Use one of: {listed}.")

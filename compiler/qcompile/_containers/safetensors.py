@@ -1,0 +1,110 @@
+"""A Hugging Face model folder: config.json and one or more safetensors files."""
+
+import json
+import math
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from qcompile._containers import Contents
+from qcompile._containers.tensor import File, Tensor, shard_names
+from qcompile._errors import CompileError
+from qcompile._json import Settings, read_json
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+ADAPTER = "adapter_model.safetensors"
+# Quantizers that keep their settings beside the config, and the method that each file implies.
+SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+MAX_HEADER_BYTES = 100 << 20
+ITEM_BYTES = {"BOOL": 1, "U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E5M2": 1, "F8_E8M0": 1, "U16": 2, "I16": 2, "F16": 2}
+ITEM_BYTES |= {"BF16": 2, "U32": 4, "I32": 4, "F32": 4, "U64": 8, "I64": 8, "F64": 8}
+
+
+def read(folder: Path, chosen: str | None = None) -> Contents:
+    """`chosen` is a safetensors file that the user named. Its sibling shards come with it."""
+    config = Settings(read_json(folder / CONFIG), str(folder / CONFIG))
+    present = [path.name for path in folder.iterdir()]
+    # As in transformers, model.safetensors outranks an index beside it.
+    index = read_index(folder / INDEX) if INDEX in present and (chosen or SINGLE not in present) else {}
+    if chosen and chosen not in index.values():
+        index, names = {}, shard_names(chosen)
+    else:
+        names = sorted(set(index.values())) or unindexed(present, str(folder))
+    files, tensors = {name: File(folder / name) for name in names}, dict[str, Tensor]()
+    for file_name, file in files.items():
+        for tensor in _read_header(file):
+            if tensor.name in tensors and tensor.name not in index:
+                raise CompileError(f"{tensors[tensor.name]} is also in {file_name}. Remove the stale file.")
+            if tensor.name not in tensors or index[tensor.name] == file_name:
+                tensors[tensor.name] = tensor
+    notes = [f"{ADAPTER} was not applied: merge the adapter into the model first."] if ADAPTER in present else []
+    return Contents("safetensors", list(files.values()), config, tensors, quantization(config, folder), notes)
+
+
+def unindexed(present: Collection[str], where: str) -> list[str]:
+    """The weight files of a folder that has no index."""
+    if SINGLE in present:
+        return [SINGLE]
+    names = [name for name in present if name.endswith(".safetensors") and name != ADAPTER and name[0] != "."]
+    sets = sorted({tuple(shard_names(name)) for name in names})
+    if len(sets) > 1:
+        listed = ", ".join(names[0] for names in sets[:8])
+        raise CompileError(f"{where} has several sets of weights and no index: {listed}. Name the file that you want.")
+    if not sets:
+        raise CompileError(f"{where} has no safetensors weights. Download every file of the model.")
+    return list(sets[0])
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """Each tensor's file."""
+    places = read_json(path).get("weight_map")
+    if not isinstance(places, dict) or not places or not all(isinstance(name, str) for name in places.values()):
+        raise CompileError(f"{path} has no valid weight_map. Download the file again.")
+    for name in set(places.values()):
+        if name.startswith("/") or ".." in PurePosixPath(name).parts or not name.isprintable():
+            raise CompileError(f"{path} points outside its folder, to {name!r}. Keep the shards beside the index.")
+    return places
+
+
+def quantization(config: Settings, folder: Path) -> Settings:
+    """The quantizer's settings. A side file supplies what the config leaves out."""
+    stated = config.section("quantization_config")
+    if "quant_method" not in stated and "quantization" in config:
+        return Settings(config.section("quantization").values | {"quant_method": "mlx"}, config.origin)
+    for name, method in SIDE_FILES.items():
+        if side := Settings(read_json(folder / name, optional=True), str(folder / name)).values:
+            origin = config.origin if stated.values else str(folder / name)
+            return Settings({"quant_method": method} | side | stated.values, origin)
+    return stated
+
+
+def _read_header(file: File) -> list[Tensor]:
+    lead = file.read(0, 9).tobytes()
+    size = int.from_bytes(lead[:8], "little")
+    if lead[8:] != b"{" or size > MAX_HEADER_BYTES:
+        raise file.damaged(f"it does not start with a safetensors header of at most {MAX_HEADER_BYTES >> 20} MB")
+    try:
+        header = json.loads(file.read(8, size).tobytes())
+    except (ValueError, RecursionError):
+        raise file.damaged("its header is not valid JSON") from None
+    tensors = [_tensor(file, 8 + size, name, entry) for name, entry in header.items() if name != "__metadata__"]
+    end = 0
+    for tensor in sorted(tensors, key=lambda tensor: (tensor.start, tensor.size)):
+        if tensor.start < end:
+            raise file.damaged(f"{tensor.name} overlaps another tensor")
+        end = tensor.start + tensor.size
+    file.require(end)
+    return tensors
+
+
+def _tensor(file: File, data_start: int, name: str, entry: Any) -> Tensor:
+    match entry:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(start), int(stop)]} if (
+            0 <= start <= stop < 1 << 62 and len(shape) <= 8 and all(type(n) is int and 0 <= n < 1 << 40 for n in shape)
+        ):
+            if dtype in ITEM_BYTES and math.prod(shape) * ITEM_BYTES[dtype] != stop - start:
+                raise file.damaged(f"{name} is {dtype} {shape}, but takes {stop - start:,} bytes")
+            return Tensor(name, dtype, tuple(shape), file, data_start + start, stop - start)
+    raise file.damaged(f"the header's entry for {name[:200]} is not valid")

@@ -1,0 +1,112 @@
+"""Fetch from the Hugging Face Hub only the files that a build reads."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+from qcompile import _locate
+from qcompile._containers import safetensors
+from qcompile._containers.tensor import shard_names
+from qcompile._errors import CompileError
+from qcompile._text import folder as text
+
+LISTING_SECONDS = 15
+LOG_IN = "set HF_TOKEN or run `hf auth login`"
+
+
+class Unavailable(Exception):
+    """The id led nowhere, so it may have been meant as a local path."""
+
+
+def fetch(
+    repository: str, quant: str | None, revision: str | None, vet: Callable[[Path], None]
+) -> tuple[Path, str, list[str]]:
+    """The model's folder or GGUF file in the local cache, its commit, and notes."""
+    try:
+        info = hub.HfApi().model_info(repository, revision=revision, timeout=LISTING_SECONDS)
+    except Exception as error:  # the HTTP library, and so the type of a network error, differs by version
+        if isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError | errors.GatedRepoError):
+            raise _explain(error, repository, revision) from None
+        if not (snapshot := _cached(repository, revision)):
+            raise _explain(error, repository, revision) from None
+        names = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
+        path = _select(repository, quant, names, lambda wanted: snapshot, vet)
+        return path, snapshot.name, [f"Hugging Face could not be reached, so the cached copy of {repository} was used."]
+
+    def download_one(name: str) -> Path:
+        # By the revision's name, not its commit: that is what lets the cache answer offline later.
+        path = Path(hub.hf_hub_download(repository, name, revision=revision))
+        return path.parents[name.count("/")]
+
+    def download(wanted: list[str]) -> Path:
+        try:
+            with ThreadPoolExecutor(4) as pool:
+                snapshots = set(pool.map(download_one, wanted))
+        except Exception as error:
+            raise CompileError(str(_explain(error, repository, revision))) from None
+        commits.update(snapshot.name for snapshot in snapshots)
+        if len(commits) > 1:
+            raise CompileError(f"{repository} changed during the download. Try again, or give a commit as --revision.")
+        return snapshots.pop()
+
+    commits: set[str] = set()
+    path = _select(repository, quant, [file.rfilename for file in info.siblings or []], download, vet)
+    return path, commits.pop(), []
+
+
+def _select(
+    repository: str,
+    quant: str | None,
+    names: list[str],
+    download: Callable[[list[str]], Path],
+    vet: Callable[[Path], None],
+) -> Path:
+    if quant or (_locate.ggufs(names) and not _locate.has_safetensors(names)):
+        remedy = f"Name one by its type, as in {repository}:Q4_0." if _locate.ggufs(names) else f"Leave out :{quant}."
+        first = _locate.choose_gguf(names, quant, repository, remedy)
+        return download(shard_names(first)) / first
+    if not _locate.has_safetensors(names):
+        raise _locate.no_model(names, repository)
+    top = [name for name in names if "/" not in name]
+    indexed = safetensors.INDEX in top and safetensors.SINGLE not in top
+    small = [name for name in top if name in (safetensors.CONFIG, *safetensors.SIDE_FILES, *text.FILES)]
+    small += [name for name in names if name.startswith(f"{text.NAMED_TEMPLATES}/") and name.endswith(".jinja")]
+    snapshot = download(small + [safetensors.INDEX] * indexed)
+    vet(snapshot / safetensors.CONFIG)
+    if indexed:
+        return download(sorted(set(safetensors.read_index(snapshot / safetensors.INDEX).values())))
+    return download(safetensors.unindexed(top, repository))
+
+
+def _cached(repository: str, revision: str | None) -> Path | None:
+    try:
+        return Path(hub.snapshot_download(repository, revision=revision, local_files_only=True))
+    except (OSError, ValueError):
+        return None
+
+
+def _explain(error: Exception, repository: str, revision: str | None) -> Exception:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, errors.GatedRepoError):
+        return CompileError(f"{repository} is gated. Accept its terms on its Hugging Face page, then {LOG_IN}.")
+    if isinstance(error, errors.RevisionNotFoundError):
+        return CompileError(f"{repository} has no revision {revision!r}. Give a branch, tag or commit that it has.")
+    if isinstance(error, errors.EntryNotFoundError) and status == 404:
+        return CompileError(f"{repository} lacks one of its model's files: {_first_line(error)} Use another copy.")
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 403, 404):
+        return Unavailable(
+            f"Hugging Face offers no model {repository}. Check the spelling; for a private one, {LOG_IN}."
+        )
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return Unavailable(f"{repository} is not in the Hugging Face cache, and HF_HUB_OFFLINE is set. Unset it.")
+    return Unavailable(
+        f"Cannot fetch {repository} from Hugging Face ({_first_line(error)}). "
+        "Check the network and the free disk space, or pass a local copy."
+    )
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__

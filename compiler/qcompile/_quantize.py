@@ -1,0 +1,91 @@
+"""--quantize: round a graph's unquantized matrices, a block at a time as they are read."""
+
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qcompile._errors import CompileError
+from qcompile._graph import Embed, Graph, Linear
+from qcompile._matrix import Matrix
+from qcompile_kernels.encoding import Block, Encoding
+
+Mode = Literal["int8", "int4"]
+Floats = NDArray[np.float32]
+BITS = {"int8": 8, "int4": 4}
+GROUP = 32
+CHUNK_GROUPS = 2048  # 256 KB of float32, so that the many passes stay in the cache
+# Where a group's extreme weight may land among the 4-bit levels -8 to 7. A negative entry flips the scale's sign.
+LANDINGS = (8.0, 7.0, 7.5, 8.5, 9.0, -7.0)
+
+
+def quantize(graph: Graph, mode: Mode) -> tuple[Graph, str]:
+    """The new graph, and a note on what was done."""
+    ends = {operation.table for operation in graph.operations if isinstance(operation, Embed)}
+    ends |= {last.weight for last in graph.operations[-1:] if isinstance(last, Linear)}
+    matrices = ends | {operation.weight for operation in graph.operations if isinstance(operation, Linear)}
+    new = {old: rounded(old, 8 if old in ends else BITS[mode]) for old in matrices if not old.encoding.quantized}
+    if not new:
+        return graph, f"--quantize {mode} changed nothing: every matrix is already quantized."
+    operations = list(graph.operations)
+    for index, operation in enumerate(operations):
+        if isinstance(operation, Embed) and operation.table in new:
+            operations[index] = replace(operation, table=new[operation.table])
+        elif isinstance(operation, Linear) and operation.weight in new:
+            operations[index] = replace(operation, weight=new[operation.weight])
+    note = f"--quantize {mode} rounded {len(new)} of {len(matrices)} matrices, in groups of {GROUP}"
+    if mode == "int4" and ends & new.keys():
+        note += ", keeping the embedding and head at int8"
+    if len(new) < len(matrices):
+        note += "; the others were already quantized"
+    return replace(graph, operations=tuple(operations)), note + "."
+
+
+def rounded(matrix: Matrix, bits: int) -> Matrix:
+    encoding, groups = Encoding("int", bits, GROUP, "f16"), -(-matrix.columns // GROUP)
+    half = 1 << (bits - 1)
+
+    def read(start: int, stop: int) -> Block:
+        source, rows = matrix.read(start, stop), stop - start
+        codes, scales = np.empty((rows, groups * GROUP), np.uint8), np.empty((rows, groups), np.float16)
+        step = max(CHUNK_GROUPS // groups, 1)
+        for top in range(0, rows, step):
+            chunk = source[top : top + step]
+            values = chunk.padded(len(chunk.codes), groups * GROUP).weights().reshape(-1, GROUP)
+            values = np.ascontiguousarray(values.T)  # a group to a column, so that its sums and maxima vectorise
+            if max(values.max(), -values.min()) > 60000 * (half - 2):
+                raise CompileError(f"{matrix.name} has weights too large for int{bits}. Leave out --quantize.")
+            stored = (_plain_scales(values) if bits == 8 else _searched_scales(values)).astype(np.float16)
+            levels = _levels(values, stored.astype(np.float32), half)
+            levels += half
+            codes[top : top + step] = levels.astype(np.uint8).T.reshape(-1, groups * GROUP)
+            scales[top : top + step] = stored.reshape(-1, groups)
+        return Block(encoding, codes[:, : matrix.columns], scales)
+
+    return Matrix(matrix.name, matrix.rows, matrix.columns, encoding, read)
+
+
+def _levels(values: Floats, scales: Floats, half: int) -> Floats:
+    levels: Floats = values * np.divide(1, scales, out=np.zeros_like(scales), where=np.abs(scales) > 1e-20)
+    np.rint(levels, out=levels)
+    return np.clip(levels, -half, half - 1, out=levels)
+
+
+def _plain_scales(values: Floats) -> Floats:
+    scales: Floats = np.maximum(values.max(0), -values.min(0)) / 127
+    return scales
+
+
+def _searched_scales(values: Floats) -> Floats:
+    """Try each landing, refit the scale to the levels that it gives, and keep the least squared error."""
+    high, low = values.max(0), values.min(0)
+    extreme = np.where(high > -low, high, low)
+    best, best_gain = np.zeros_like(extreme), np.zeros_like(extreme)
+    for landing in LANDINGS:
+        levels = _levels(values, extreme / -landing, 8)
+        overlap = np.einsum("ij,ij->j", levels, values)
+        scales = overlap / np.maximum(np.einsum("ij,ij->j", levels, levels), 1)
+        gain = scales * overlap  # the squared error is the sum of squares less this
+        best, best_gain = np.where(gain > best_gain, scales, best), np.maximum(gain, best_gain)
+    return best

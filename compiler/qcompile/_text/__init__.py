@@ -1,0 +1,46 @@
+"""The tokenizer, the chat templates, and the settings that go with them."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from qcompile._errors import CompileError
+from qrun._artifact import TextSettings
+
+# Special tokens that end a turn or a document. Checkpoints often list only one of theirs as the end token.
+END_TOKENS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|EOT|>")
+END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>")
+
+
+@dataclass(frozen=True)
+class Text:
+    tokenizer: str  # a tokenizer.json
+    settings: TextSettings
+    notes: list[str]
+
+
+@contextmanager
+def tokenizer_errors(origin: str) -> Iterator[None]:
+    """The tokenizers library raises bare Exceptions, and a Rust panic is not even one of those."""
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, CompileError | KeyboardInterrupt | SystemExit):
+            raise
+        raise CompileError(f"{origin} has no valid tokenizer: {str(error)[:200]}. Download the file again.") from None
+
+
+def sampling_defaults(values: Mapping[str, Any], origin: str) -> dict[str, float]:
+    """Those of temperature, top_p and top_k that are set. A top_k below 1 means no limit, and is left out."""
+    defaults = {}
+    for key, least, most in (("temperature", 0, 1e6), ("top_p", 0, 1), ("top_k", -1, 1 << 31)):
+        if (value := values.get(key)) is None:
+            continue
+        if type(value) not in (int, float) or not least <= value <= most:
+            raise CompileError(f"{origin}: {key} is {value!r:.60}, but must be from {least} to {most}. Correct it.")
+        if key != "top_k":
+            defaults[key] = float(f"{value:.6g}")  # float32 would turn 0.6 into 0.6000000238
+        elif value >= 1:
+            defaults[key] = int(value)
+    return defaults

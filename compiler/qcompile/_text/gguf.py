@@ -1,0 +1,149 @@
+"""Text assets from GGUF metadata: a tokenizer.json that gives the ids that llama.cpp gives."""
+
+import json
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from qcompile._errors import CompileError
+from qcompile._json import Settings
+from qcompile._text import END_OF_TEXT, END_TOKENS, Text, sampling_defaults, tokenizer_errors
+from qcompile._text.splitters import SPLITTERS, Splitter
+from qrun._artifact import TextSettings
+
+KEY = "tokenizer.ggml."
+TEMPLATE = "tokenizer.chat_template"
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+SPECIAL_IDS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where the file gives none
+SPACE = "\u2581"
+MAX_PIECE = 256  # characters in a SentencePiece token that merging can make
+
+
+def read(metadata: Settings, vocabulary: int) -> Text:
+    kind = metadata.text(KEY + "model")
+    if kind not in ("gpt2", "llama"):
+        raise metadata.unsupported(f"the tokenizer {kind!r}", "byte-level BPE (gpt2) or SentencePiece (llama)")
+    tokens: list[str] = metadata.items(KEY + "tokens", str)
+    types = _for_each_token(metadata, "token_type", int, [NORMAL] * len(tokens))
+    if not 0 < len(tokens) <= vocabulary:
+        raise CompileError(
+            f"{metadata.origin} has {len(tokens):,} tokens for an embedding of {vocabulary:,} rows. Convert it again."
+        )
+    ids = dict(SENTENCEPIECE_IDS) if kind == "llama" and len(tokens) > 2 else {}
+    for name in (*SPECIAL_IDS.values(), "eot", "eom"):
+        number = metadata.values.get(f"{KEY}{name}_token_id")
+        if type(number) is int and 0 <= number < len(tokens):  # some converters wrote -1 for none
+            ids[name] = number
+    stops = {ids[name] for name in ("eos", "eot", "eom") if name in ids}
+    for number, token in enumerate(tokens):
+        # Old converters left turn markers as ordinary tokens; llama.cpp repairs those by name too.
+        if token in END_TOKENS or (token in END_OF_TEXT and types[number] == CONTROL):
+            stops.add(number)
+            types[number] = CONTROL
+
+    if kind == "gpt2":
+        splitter = _splitter(metadata)
+        parts, adds_bos = _byte_level(metadata, tokens, types, splitter), splitter.adds_bos
+    else:
+        parts, adds_bos = _sentencepiece(metadata, tokens, types, ids.get("unknown", 0)), True
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    added = [
+        {"id": number, "content": token, **flags, "special": types[number] != USER_DEFINED}
+        for number, token in enumerate(tokens)
+        if token and types[number] in (UNKNOWN, CONTROL, USER_DEFINED)
+    ]
+    tokenizer = json.dumps({"version": "1.0", "added_tokens": added, **parts}, ensure_ascii=False)
+    with tokenizer_errors(metadata.origin):
+        Tokenizer.from_str(tokenizer)
+
+    sampling = {"temperature": "temp", "top_p": "top_p", "top_k": "top_k"}
+    stated = {key: metadata.values.get(f"general.sampling.{name}") for key, name in sampling.items()}
+    settings = TextSettings(
+        chat_templates=_templates(metadata),
+        special_tokens={variable: tokens[ids[name]] for variable, name in SPECIAL_IDS.items() if name in ids},
+        prefix_ids=[ids["bos"]] if metadata.flag(KEY + "add_bos_token", adds_bos) and "bos" in ids else [],
+        stop_ids=sorted(stops),
+        generation=sampling_defaults(stated, metadata.origin),
+    )
+    return Text(tokenizer, settings, [])
+
+
+def _for_each_token(metadata: Settings, key: str, kind: type, default: list[Any]) -> list[Any]:
+    values = metadata.items(KEY + key, kind, default)
+    if len(values) != len(default):
+        raise metadata.invalid(KEY + key, f"a list of {len(default):,} numbers")
+    return list(values)
+
+
+def _templates(metadata: Settings) -> dict[str, str]:
+    keys = [key for key in metadata.values if key == TEMPLATE or key.startswith(TEMPLATE + ".")]
+    return {key[len(TEMPLATE) + 1 :] or "default": metadata.text(key) for key in keys if metadata.text(key)}
+
+
+def _splitter(metadata: Settings) -> Splitter:
+    name = metadata.text(KEY + "pre", "default")
+    if name not in SPLITTERS:
+        raise CompileError(
+            f"{metadata.origin}: the pre-tokenizer {name!r} ({KEY}pre) is not supported, and a guess would give wrong "
+            f"token ids. Compile the original safetensors model, or a GGUF with one of: {', '.join(sorted(SPLITTERS))}."
+        )
+    return SPLITTERS[name]
+
+
+def _vocabulary(tokens: list[str], types: list[int]) -> dict[str, int]:
+    """Without the fillers that pad the list to the embedding's rows, so that those decode to nothing."""
+    count = len(tokens)
+    while count and types[count - 1] == UNUSED:
+        count -= 1
+    return {token: number for number, token in enumerate(tokens[:count]) if token}
+
+
+def _byte_level(metadata: Settings, tokens: list[str], types: list[int], splitter: Splitter) -> dict[str, Any]:
+    for option in ("lowercase", "strip_accents"):
+        if metadata.flag(f"{KEY}normalizer.{option}"):
+            raise metadata.unsupported(f"{KEY}normalizer.{option}", "no normalizer, or NFC")
+    vocabulary, merges = _vocabulary(tokens, types), []
+    for merge in dict.fromkeys(metadata.items(KEY + "merges", str)):
+        left, _, right = merge.partition(" ")
+        if left in vocabulary and right in vocabulary and left + right in vocabulary:
+            merges.append((left, right))
+    splits = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in splitter.patterns
+    ]
+    as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    return {
+        "normalizer": {"type": "NFC"} if metadata.flag(KEY + "normalizer.nfc") else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, as_bytes]},
+        "decoder": as_bytes,
+        "model": {"type": "BPE", "ignore_merges": splitter.whole_words, "vocab": vocabulary, "merges": merges},
+    }
+
+
+def _sentencepiece(metadata: Settings, tokens: list[str], types: list[int], unknown: int) -> dict[str, Any]:
+    """SentencePiece joins the neighbours that make the best-scoring token: BPE with a merge for each way to cut one."""
+    scores = _for_each_token(metadata, "scores", float, [0.0] * len(tokens))
+    vocabulary = _vocabulary(tokens, types)
+    pieces = {token for token, number in vocabulary.items() if types[number] != BYTE and len(token) <= MAX_PIECE}
+    # Among equal scores the leftmost pair wins. Preferring a long left part does the same in runs of one character.
+    ranked = sorted(
+        (-scores[number], -cut, number, token[:cut], token[cut:])
+        for token, number in vocabulary.items()
+        if token in pieces
+        for cut in range(1, len(token))
+        if token[:cut] in pieces and token[cut:] in pieces
+    )
+    normalizers: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
+    decoders: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": SPACE}, "content": " "}]
+    decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
+    if metadata.flag(KEY + "add_space_prefix", True):
+        # A normalizer runs on each stretch between special tokens, which is where llama.cpp adds its space.
+        normalizers.insert(0, {"type": "Prepend", "prepend": SPACE})
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    model = {"type": "BPE", "unk_token": tokens[unknown], "fuse_unk": True, "byte_fallback": True}
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "decoder": {"type": "Sequence", "decoders": decoders},
+        "model": model | {"vocab": vocabulary, "merges": [entry[3:] for entry in ranked]},
+    }
