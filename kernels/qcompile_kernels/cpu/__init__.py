@@ -1,0 +1,1 @@
+"""The cpu target's weight layout and kernel families."""

@@ -1,0 +1,38 @@
+"""The shape that an attention kernel is built for, and the layout of its cache."""
+
+from dataclasses import dataclass
+
+from qcompile_kernels.cpu.layout import round_up
+from qcompile_kernels.encoding import STORAGE, Float
+
+PAGE_TOKENS = 16  # the lanes of the widest vector
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    heads: int
+    kv_heads: int
+    head_size: int
+    turned: int  # rope frequencies
+    cache_dtype: Float
+
+    @property
+    def name(self) -> str:
+        return f"{self.heads}x{self.kv_heads}x{self.head_size}_r{self.turned}_{self.cache_dtype}"
+
+    @property
+    def padded_size(self) -> int:
+        return round_up(self.head_size, 16)
+
+    @property
+    def page_bytes(self) -> int:
+        return self.kv_heads * 2 * PAGE_TOKENS * self.padded_size * STORAGE[self.cache_dtype].itemsize
+
+    def decode_rows(self, most: int) -> int:
+        """The queries in a tile, such that the fewest tiles cover one token's group of heads evenly."""
+        group = self.heads // self.kv_heads
+        return -(-group // -(-group // most))
+
+    def value_vectors(self, lanes: int, most: int) -> int:
+        """The vectors in a tile, such that tiles cover a value head exactly."""
+        return max(count for count in range(1, most + 1) if self.padded_size // lanes % count == 0)

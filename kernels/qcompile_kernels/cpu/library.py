@@ -1,0 +1,114 @@
+"""The shared libraries of a cpu artifact: a thread pool, and the model's kernels once for each instruction set."""
+
+from dataclasses import dataclass, field
+
+from qcompile_kernels.cpu.attention import PAGE_TOKENS, AttentionShape
+from qcompile_kernels.cpu.layout import PANEL, Layout
+from qcompile_kernels.source import Source
+from qcompile_templates import read, render
+
+ROW_RUN = 16  # rows in one task of a kernel that works row by row
+PROJECT_RUN = 96  # rows that one task of a projection multiplies by its panel
+EPILOGUES = ("store", "add", "gate")
+POOL_FILE = "pool.so"
+
+_HEADERS = ("attend.h", "dot.h", "project.h", "rows.h", "sample.h", "vector.h")
+# The sources are vectorised and unrolled already, and the compiler's own attempts would double the build time.
+_OPTIONS = (
+    *("-std=gnu11", "-O2", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"),
+    *("-fno-vectorize", "-fno-slp-vectorize", "-fno-unroll-loops", "-fomit-frame-pointer"),
+)
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    """Tiles are (rows of activations, vectors), as large as the registers allow."""
+
+    name: str
+    processor: str
+    lanes: int
+    tiles: tuple[tuple[int, int], ...]  # of projections, by rising rows
+    attention_tile: tuple[int, int]
+
+    @property
+    def file(self) -> str:
+        return f"{self.name}.so"
+
+
+_AVX2 = "x86_64+avx2+fma+f16c"
+_AVX512 = "x86_64_v4+avx512vnni-prefer_256_bit"
+MACHINES = {
+    "x86_64": (
+        InstructionSet("avx512", _AVX512, 16, ((1, 2), (2, 2), (4, 2), (6, 2)), (6, 4)),
+        InstructionSet("avx2", _AVX2, 8, ((1, 4), (4, 2)), (6, 2)),
+        InstructionSet("portable", "x86_64", 4, ((1, 2),), (4, 2)),
+    ),
+    "aarch64": (InstructionSet("portable", "generic", 4, ((1, 4), (4, 2)), (6, 4)),),
+}
+
+
+def rounded_bytes(layout: Layout, columns: int) -> int:
+    """The size of a row of activations once rounded for this layout: each block has three 4-byte fields too."""
+    return layout.blocks(columns) * (layout.block + 12)
+
+
+@dataclass
+class Library:
+    """Collects the kernels that a plan needs. Each method returns a kernel's name."""
+
+    gate_run: int
+    _projected: set[Layout] = field(default_factory=set)
+    _embedded: set[Layout] = field(default_factory=set)
+    _attentions: set[AttentionShape] = field(default_factory=set)
+
+    def embed(self, layout: Layout) -> str:
+        self._embedded.add(layout)
+        return f"embed_{layout.encoding}"
+
+    def round(self, layout: Layout) -> str:
+        self._projected.add(layout)
+        return f"round{layout.block}"
+
+    def project(self, layout: Layout) -> str:
+        self._projected.add(layout)
+        return f"project_{layout.encoding}"
+
+    def cache(self, shape: AttentionShape) -> str:
+        self._attentions.add(shape)
+        return f"cache_{shape.name}"
+
+    def attend(self, shape: AttentionShape) -> str:
+        self._attentions.add(shape)
+        return f"attend_{shape.name}"
+
+    def sources(self, machine: str) -> list[Source]:
+        def source(file: str, processor: str, text: str, headers: tuple[str, ...] = ()) -> Source:
+            options = ("-target", f"{machine}-linux-gnu.2.17", f"-mcpu={processor}", *_OPTIONS)
+            return Source(file, "zig", text, options, tuple((name, read(f"cpu/{name}")) for name in headers))
+
+        sets = MACHINES[machine]
+        kernels = [source(each.file, each.processor, self._render(each), _HEADERS) for each in sets]
+        return [*kernels, source(POOL_FILE, sets[-1].processor, read("cpu/pool.c"))]
+
+    def _render(self, instructions: InstructionSet) -> str:
+        tile_rows = [rows for rows, _ in instructions.tiles]
+        constants = {
+            "PANEL": PANEL,
+            "PAGE_TOKENS": PAGE_TOKENS,
+            "GATE_RUN": self.gate_run,
+            "ROW_RUN": ROW_RUN,
+            "PROJECT_RUN": PROJECT_RUN,
+            "TILE_KINDS": len(tile_rows),
+            "TILE_ROWS": ", ".join(map(str, tile_rows)),
+            "MOST_TILE_ROWS": tile_rows[-1],
+            **{f"EPILOGUE_{name.upper()}": number for number, name in enumerate(EPILOGUES)},
+        }
+        layouts = sorted(self._projected | self._embedded, key=lambda layout: str(layout.encoding))
+        return render(
+            "cpu/library.c.jinja",
+            instructions=instructions,
+            constants=constants,
+            blocks=sorted({layout.block for layout in self._projected if layout.encoding.quantized}),
+            codecs=[(layout, layout in self._projected, layout in self._embedded) for layout in layouts],
+            attentions=sorted(self._attentions, key=lambda shape: shape.name),
+        )

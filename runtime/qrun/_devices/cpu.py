@@ -1,0 +1,141 @@
+"""The CPU as a device: it maps the weights, resolves the plan once, and runs each step in one native call."""
+
+import ctypes
+import mmap
+import threading
+import weakref
+from collections import deque
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qrun._artifact import Image
+from qrun._devices.cpu_host import available_memory, usable_cores
+from qrun._devices.cpu_pool import Pool, Program, instruction_sets, open_library, reserve
+from qrun._errors import RunError
+from qrun._plan import Argument
+from qrun._step import SAMPLING, Indices, Limits, Step
+
+MOST_THREADS = 1024
+CACHE_SHARE = 0.8  # of the memory that the weights leave
+_TOKEN_INPUTS = ("tokens", "positions", "lengths", "slots", "page_starts")
+
+
+class CpuDevice:
+    overlaps = False
+
+    def __init__(self, image: Image, limits: Limits, instructions: str | None = None) -> None:
+        """`instructions` names an instruction set; the default is the best that this processor has."""
+        plan = self._plan = image.plan
+        threads = usable_cores() if limits.threads is None else limits.threads
+        if not 1 <= threads <= MOST_THREADS:
+            raise RunError(f"the number of threads must be from 1 to {MOST_THREADS}, not {threads}")
+        library = cache(lambda file: open_library(image.kernels / file))
+        pool_library = library(plan.kernels["pool"].file)
+        built = {name.partition("@")[2] for name in plan.kernels}
+        self.instruction_sets = [name for name in instruction_sets(pool_library) if name in built]
+        chosen = instructions or self.instruction_sets[0]
+        if chosen not in self.instruction_sets:
+            raise RunError(f"this processor cannot run {chosen} kernels; it runs {', '.join(self.instruction_sets)}")
+        self.description = f"CPU ({chosen}, {threads} thread{'s' * (threads > 1)})"
+
+        weights = _map_weights(image)
+        group = plan.caches["kv"]
+        table_size = limits.sequences * -(-limits.context // group.page_tokens)
+        available = available_memory()
+        # Weights that crowd memory can be read again from their file, so the cache always gets a part.
+        room = int(CACHE_SHARE * max(available - weights.size, available // 8))
+        self.pages = min(table_size, room // max(sum(group.page_bytes), 1), (2**31 - 1) // group.page_tokens)
+        caches = [reserve(self.pages * size) for size in group.page_bytes]
+        rows = {"tokens": limits.tokens, "outputs": limits.outputs}
+        self._buffers = {
+            # A kernel may read, but not use, one vector past the last row.
+            name: reserve(buffer.row_bytes * (rows[buffer.rows] if isinstance(buffer.rows, str) else buffer.rows) + 64)
+            for name, buffer in plan.buffers.items()
+        }
+        sizes = dict.fromkeys(_TOKEN_INPUTS, limits.tokens) | {"output_rows": limits.outputs, "pages": table_size}
+        self._inputs = {name: np.zeros(size, np.int32) for name, size in sizes.items()}
+        self._inputs["sampling"] = np.zeros(limits.outputs, SAMPLING)
+
+        @cache
+        def kernel(name: str) -> int:
+            entry = plan.kernels[f"{name}@{chosen}"]
+            return ctypes.cast(library(entry.file)[entry.symbol], ctypes.c_void_p).value or 0
+
+        @cache
+        def address(argument: Argument) -> int:
+            match argument.kind:
+                case "weight":
+                    return weights.ctypes.data + image.data_start + image.tensors[argument.name][0]
+                case "buffer":
+                    return self._buffers[argument.name].ctypes.data + int(argument.value)
+                case "cache":
+                    return caches[int(argument.value)].ctypes.data
+                case "input":
+                    return self._inputs[argument.name].ctypes.data
+            raise RunError(f"this qrun cannot pass a {argument.kind} on the CPU; upgrade it")
+
+        self._program = Program(plan.programs["text"], kernel, address)
+        self._mapped = [weights, *caches]
+        self._sampled: deque[Indices] = deque()
+        self._running = threading.Lock()  # `close` must not unmap memory under a step
+        self._pool = Pool(pool_library, threads)
+        self._stop = weakref.finalize(self, self._pool.stop)
+
+    def submit(self, step: Step) -> None:
+        with self._running:
+            if not self._stop.alive:
+                raise RunError("the device is closed")
+            self._check(step)
+            for name, array in self._inputs.items():
+                values = getattr(step, name)
+                array[: len(values)] = values
+            outputs = len(step.output_rows)
+            self._program.set_counts(len(step.tokens), outputs, len(step.starts) - 1)
+            self._pool.run(self._program)
+            self._sampled.append(self._buffers["sampled"][: 4 * outputs].view(np.int32).copy())
+
+    def collect(self) -> Indices:
+        return self._sampled.popleft()
+
+    def logits(self, outputs: int) -> NDArray[np.float32]:
+        pitch = self._plan.logits_pitch
+        rows = self._buffers["logits"][: 4 * outputs * pitch].view(np.float32).reshape(outputs, pitch)
+        return rows[:, : self._plan.vocabulary].copy()
+
+    def close(self) -> None:
+        with self._running:
+            self._stop()
+            self._mapped.clear()
+            self._buffers.clear()
+
+    def _check(self, step: Step) -> None:
+        """The kernels trust their indices, so a wrong one must stop here."""
+        for name, array in self._inputs.items():
+            if len(getattr(step, name)) > len(array):
+                raise RunError(
+                    f"a step has {len(getattr(step, name))} {name}, and the device has room for {len(array)}"
+                )
+        page_tokens = self._plan.caches["kv"].page_tokens
+        for name, values, stop in (
+            ("token id", step.tokens, self._plan.vocabulary),
+            ("cache slot", step.slots, self.pages * page_tokens),
+            ("cache page", step.pages, self.pages),
+            ("output row", step.output_rows, len(step.tokens)),
+            ("page table entry", step.page_starts + (step.lengths - 1) // page_tokens, len(step.pages)),
+        ):
+            numbers = values.tolist()  # far quicker than NumPy on the few values of a decode step
+            if numbers and not 0 <= min(numbers) <= max(numbers) < stop:
+                raise RunError(f"a step names a {name} outside 0 to {stop - 1}")
+
+
+def _map_weights(image: Image) -> NDArray[np.uint8]:
+    try:
+        with image.weights.open("rb") as file:
+            memory = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    except (OSError, ValueError) as error:
+        raise RunError(f"cannot map {image.weights} ({error}); copy the artifact afresh") from None
+    if image.data_start + max(stop for _, stop in image.tensors.values()) > len(memory):
+        raise RunError(f"{image.weights} is cut short; copy the artifact afresh, or compile the model again")
+    return np.frombuffer(memory, np.uint8)

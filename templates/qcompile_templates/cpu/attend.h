@@ -1,0 +1,78 @@
+// What attention of every shape shares.
+//
+// A page holds, for each key head, keys as [dimension][token] and then values as [token][dimension], so both
+// products multiply a broadcast number by a vector. Keys are taken in spans that start at multiples of SPAN,
+// which makes a query's arithmetic the same whichever other queries come with it.
+#pragma once
+#include "rows.h"
+
+#define SPAN 64
+#define SPAN_PAGES (SPAN / PAGE_TOKENS)
+#define PASS 48  // queries that share one reading of the cache
+
+typedef struct {
+    float *output;
+    const float *source, *turns;
+    const float *head_weight;  // of the norm on the heads that this kernel prepares, or null
+    u8 *cache;
+    const int32_t *slots, *lengths, *page_starts, *pages;
+    i64 count, output_pitch, source_pitch;
+    double epsilon, scale;
+} Attend;
+
+// The running softmax of one query.
+typedef struct {
+    vf totals;
+    float highest;
+    float rescale;  // for what was gathered before the latest span
+    int32_t length;
+} Softmax;
+
+INLINE void copy_head(float *to, const float *from, int size, int padded) {
+    for (int i = 0; i + LANES <= size; i += LANES) store(to + i, load(from + i));
+    for (int i = size / LANES * LANES; i < padded; i++) to[i] = i < size ? from[i] : 0;
+}
+
+// Copies a query or key head, norms it and rotates it.
+INLINE void prepare_head(const Attend *a, float *to, const float *from, i64 token, int size, int padded, int turned) {
+    copy_head(to, from, size, padded);
+    if (a->head_weight) normalize(to, to, a->head_weight, size, a->epsilon);
+    const float *cosines = a->turns + 2 * token * turned, *sines = cosines + turned;
+    for (int i = 0; i + LANES <= turned; i += LANES) {
+        vf x = load(to + i), y = load(to + turned + i);
+        store(to + i, x * load(cosines + i) - y * load(sines + i));
+        store(to + turned + i, y * load(cosines + i) + x * load(sines + i));
+    }
+    for (int i = turned / LANES * LANES; i < turned; i++) {
+        float x = to[i], y = to[turned + i];
+        to[i] = x * cosines[i] - y * sines[i];
+        to[turned + i] = y * cosines[i] + x * sines[i];
+    }
+}
+
+// Turns the scores of the span that starts at key `start` into unnormalized probabilities.
+OUTLINE void soften(Softmax *softmax, float scores[][SPAN], int queries, int start, float scale) {
+    for (int q = 0; q < queries; q++, softmax++) {
+        vf scaled[SPAN / LANES], peak = softmax->highest;
+        UNROLL for (int v = 0; v < SPAN / LANES; v++) {
+            vf score = load(scores[q] + v * LANES);
+            score = multiply_add(score, scale, score - score);  // an overflowed key gives NaN, not a zero weight
+            scaled[v] = choose(lane_numbers() < softmax->length - start - v * LANES, score, -__builtin_inff());
+            peak = larger(scaled[v], peak);
+        }
+        float highest = largest_of(peak);
+        vf rescale = exponential(softmax->highest - highest), totals = softmax->totals * rescale;
+        UNROLL for (int v = 0; v < SPAN / LANES; v++) {
+            vf odds = exponential(scaled[v] - highest);
+            store(scores[q] + v * LANES, odds);
+            totals += odds;
+        }
+        softmax->totals = totals, softmax->highest = highest, softmax->rescale = rescale[0];
+    }
+}
+
+// Tokens are attended in runs that follow one another in the same page of the same sequence.
+INLINE int continues_run(const Attend *a, i64 token) {
+    return token > 0 && token < a->count && a->page_starts[token] == a->page_starts[token - 1] &&
+           a->lengths[token] == a->lengths[token - 1] + 1 && a->lengths[token - 1] % PAGE_TOKENS != 0;
+}

@@ -1,0 +1,56 @@
+// The integer dot product of a block: sum((code - middle) * activation), where middle is 2^(bits - 1).
+// A lane is one weight row and holds a quad, four consecutive codes. Every instruction set gives the exact sum.
+//
+//     Dot dot = dot_start(bias, bits);            bias is -middle * sum(activations)
+//     dot = dot_add(dot, codes, four activations, quad, bits);        for each quad, in order
+//     vi sums = dot_finish(dot);
+#pragma once
+#include "vector.h"
+
+typedef VECTOR(char, 4 * LANES) bytes;
+typedef VECTOR(int16_t, 2 * LANES) pairs;
+
+#if defined(__AVX512VNNI__)
+typedef vi Dot;
+INLINE Dot dot_start(int32_t bias, int bits) { return bias; }
+INLINE Dot dot_add(Dot dot, vu codes, vi activations, int quad, int bits) {
+    return (vi)__builtin_ia32_vpdpbusd512(dot, (bytes)codes, (bytes)activations);
+}
+INLINE vi dot_finish(Dot dot) { return dot; }
+
+#else
+// Sums of two products gather in 16 bits for as many quads as cannot overflow them.
+typedef struct {
+    vi wide;
+    pairs narrow;
+} Dot;
+
+#define CENTRES_CODES(bits) (bits > 6)  // unsigned codes this large overflow in a single quad
+
+#if defined(__AVX2__)
+INLINE vi widen_pairs(pairs p) { return (vi)__builtin_ia32_pmaddwd256(p, (pairs)1); }
+INLINE pairs multiply_pairs(vu codes, vi activations, int bits) {
+    if (!CENTRES_CODES(bits)) return (pairs)__builtin_ia32_pmaddubsw256((bytes)codes, (bytes)activations);
+    bytes centred = (bytes)codes - (char)(1 << (bits - 1));
+    bytes signed_activations = __builtin_ia32_psignb256((bytes)activations, centred);
+    return (pairs)__builtin_ia32_pmaddubsw256(__builtin_ia32_psignb256(centred, centred), signed_activations);
+}
+#else
+typedef VECTOR(uint16_t, 2 * LANES) unsigned_pairs;
+INLINE vi widen_pairs(pairs p) { return ((vi)((vu)p << 16) >> 16) + ((vi)p >> 16); }
+INLINE pairs multiply_pairs(vu codes, vi activations, int bits) {
+    int16_t middle = CENTRES_CODES(bits) ? 1 << (bits - 1) : 0;
+    pairs even = ((pairs)codes & 0xff) - middle, odd = (pairs)((unsigned_pairs)codes >> 8) - middle;
+    return even * ((pairs)((unsigned_pairs)activations << 8) >> 8) + odd * ((pairs)activations >> 8);
+}
+#endif
+
+INLINE Dot dot_start(int32_t bias, int bits) { return (Dot){CENTRES_CODES(bits) ? 0 : bias, 0}; }
+INLINE Dot dot_add(Dot dot, vu codes, vi activations, int quad, int bits) {
+    int quads_that_fit = bits <= 4 ? 8 : bits <= 6 ? 128 >> bits : 1;
+    if (quad && quad % quads_that_fit == 0) dot = (Dot){dot.wide + widen_pairs(dot.narrow), 0};
+    dot.narrow += multiply_pairs(codes, activations, bits);
+    return dot;
+}
+INLINE vi dot_finish(Dot dot) { return dot.wide + widen_pairs(dot.narrow); }
+#endif

@@ -1,0 +1,79 @@
+// What the projections of all codecs share: their arguments, the walk over tiles, and the epilogues.
+#pragma once
+#include "rows.h"
+
+#define PREFETCH_BYTES 4096  // the hardware's own prefetcher stops at every page boundary
+
+typedef struct {
+    float *output;
+    const u8 *source;  // rows of floats, or of rounded blocks
+    const u8 *weight;
+    const float *bias;  // padded to whole panels, or null
+    i64 count, epilogue, output_width, output_pitch, source_bytes, blocks, panel_bytes;
+} Project;
+
+typedef struct {
+    float *output;
+    const u8 *weight;
+    const int32_t *tokens;
+    i64 count, width, pitch, panel_bytes;
+} Embed;
+
+// Multiplies one panel by some rows of the source, from `first` on. Rows past the last repeat it.
+typedef void Tile(const Project *a, const u8 *panel, i64 first, float sums[][PANEL]);
+
+INLINE const u8 *source_row(const Project *a, i64 row) {
+    return a->source + smaller(row, a->count - 1) * a->source_bytes;
+}
+
+INLINE void prefetch_ahead(const u8 *weights, int size) {
+    UNROLL for (int i = 0; i < size; i += LINE) __builtin_prefetch(weights + PREFETCH_BYTES + i);
+}
+
+// The gate rows that feed a panel's outputs from `i` on. Their up rows are GATE_RUN further.
+INLINE vf load_gated(const float *sums, int i) {
+#if LANES > GATE_RUN
+    typedef VECTOR(float, GATE_RUN) run;
+    return __builtin_shufflevector(*(const run *)sums, *(const run *)(sums + 2 * GATE_RUN),
+                                   0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+#else
+    return load(sums + i + i / GATE_RUN * GATE_RUN);
+#endif
+}
+
+// Columns past the matrix's own belong to its neighbour, or are padding that must stay zero.
+INLINE void write_row(float *to, const float *from, int size, i64 room, int adds) {
+    if (room < size) {
+        for (i64 i = 0; i < room; i++) to[i] = adds ? to[i] + from[i] : from[i];
+        return;
+    }
+    UNROLL for (int i = 0; i < size; i += LANES) store(to + i, adds ? load(to + i) + load(from + i) : load(from + i));
+}
+
+static void finish(const Project *a, i64 panel, i64 row, float *sums) {
+    float *to = a->output + row * a->output_pitch;
+    if (a->bias) {
+        UNROLL for (int i = 0; i < PANEL; i += LANES) store(sums + i, load(sums + i) + load(a->bias + panel * PANEL + i));
+    }
+    if (a->epilogue == EPILOGUE_GATE) {
+        float gated[PANEL / 2] ALIGNED;
+        UNROLL for (int i = 0; i < PANEL / 2; i += LANES)
+            store(gated + i, silu(load_gated(sums, i)) * load_gated(sums + GATE_RUN, i));
+        write_row(to + panel * PANEL / 2, gated, PANEL / 2, a->output_width - panel * PANEL / 2, 0);
+    } else {
+        write_row(to + panel * PANEL, sums, PANEL, a->output_width - panel * PANEL, a->epilogue == EPILOGUE_ADD);
+    }
+}
+
+// One task: a panel times up to PROJECT_RUN rows. `tiles` take TILE_ROWS rows, in rising order.
+OUTLINE void project(const Project *a, i64 panel, i64 run, Tile *const tiles[TILE_KINDS]) {
+    static const int rows_of[TILE_KINDS] = {TILE_ROWS};
+    float sums[MOST_TILE_ROWS][PANEL] ALIGNED;
+    i64 stop = smaller((run + 1) * PROJECT_RUN, a->count);
+    for (i64 row = run * PROJECT_RUN; row < stop;) {
+        int kind = 0;
+        while (kind < TILE_KINDS - 1 && rows_of[kind] < stop - row) kind++;
+        tiles[kind](a, a->weight + panel * a->panel_bytes, row, sums);
+        for (int i = 0; i < rows_of[kind] && row < stop; i++) finish(a, panel, row++, sums[i]);
+    }
+}
