@@ -1,0 +1,204 @@
+"""Start the qrun server on an artifact, and measure it through HTTP as a client sees it.
+
+python benchmarks/serve_speed.py ARTIFACT [--context 1024] [--streams 8] [--bandwidth 3080] [-- QRUN FLAGS]
+"""
+
+import asyncio
+import json
+import random
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import aiohttp
+import click
+
+START_SECONDS = 600
+
+
+class Timing(NamedTuple):
+    """Seconds from sending a request to its first and last tokens."""
+
+    first: float
+    last: float
+
+
+class Client:
+    def __init__(self, session: aiohttp.ClientSession, vocabulary: int) -> None:
+        self.session, self.vocabulary = session, vocabulary
+        self.model = ""
+        self.random = random.Random(0)
+
+    async def wait_for(self, server: subprocess.Popen[bytes]) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while server.poll() is None and time.monotonic() < deadline:
+            try:
+                async with self.session.get("/v1/models") as response:
+                    if response.ok:
+                        self.model = (await response.json())["data"][0]["id"]
+                        return
+            except aiohttp.ClientConnectionError:
+                pass
+            await asyncio.sleep(0.01)
+        raise click.ClickException("The server did not start.")
+
+    async def complete(self, prompt_tokens: int, new_tokens: int) -> Timing:
+        request = {
+            "model": self.model,
+            "prompt": self.random.choices(range(self.vocabulary), k=prompt_tokens),  # new each time: nothing is cached
+            "max_tokens": new_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        arrivals, generated, start = [], 0, time.perf_counter()
+        async with self.session.post("/v1/completions", json=request) as response:
+            if not response.ok:
+                raise click.ClickException(f"The server answered {response.status}: {await response.text()}")
+            async for line in response.content:
+                if not line.startswith(b"data: {"):
+                    continue
+                chunk = json.loads(line.removeprefix(b"data: "))
+                if chunk.get("choices"):
+                    arrivals.append(time.perf_counter() - start)
+                if chunk.get("usage"):
+                    generated = chunk["usage"]["completion_tokens"]
+        if generated != new_tokens:
+            raise click.ClickException(f"The server generated {generated} tokens instead of {new_tokens}.")
+        return Timing(arrivals[0], arrivals[-1])
+
+    async def decode_rate(self, streams: int, prompt_tokens: int, new_tokens: int) -> float:
+        """Tokens per second of all streams together, without the time that their prompts take."""
+        if streams == 1:
+            timing = await self.complete(prompt_tokens, new_tokens)
+            return (new_tokens - 1) / (timing.last - timing.first)
+        seconds = []
+        for tokens in (1, new_tokens):  # prompts and decoding overlap, so time the prompts alone and subtract
+            start = time.perf_counter()
+            await asyncio.gather(*(self.complete(prompt_tokens, tokens) for _ in range(streams)))
+            seconds.append(time.perf_counter() - start)
+        return streams * (new_tokens - 1) / (seconds[1] - seconds[0])
+
+
+@contextmanager
+def serving(artifact: Path, flags: Sequence[str]) -> Iterator[tuple[subprocess.Popen[bytes], str]]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "qrun", str(artifact), *flags, "--host", "127.0.0.1", "--port", str(port)]
+    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
+        try:
+            yield server, f"http://127.0.0.1:{port}"
+        except Exception:
+            _show_tail(log)
+            raise
+        finally:
+            server.terminate()
+            try:
+                server.wait(15)
+            except subprocess.TimeoutExpired:
+                server.kill()
+
+
+def _show_tail(log: IO[bytes]) -> None:
+    log.seek(0)
+    click.echo(log.read()[-3000:].decode(errors="replace"), err=True)
+
+
+async def measure(
+    artifact: Path,
+    flags: Sequence[str],
+    vocabulary: int,
+    context: int,
+    tokens: int,
+    streams: Sequence[int],
+    repeats: int,
+) -> dict[str, Any]:
+    start = time.perf_counter()
+    with serving(artifact, flags) as (server, address):
+        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=None)
+        async with aiohttp.ClientSession(address, connector=connector, timeout=timeout) as session:
+            client = Client(session, vocabulary)
+            await client.wait_for(server)
+            await client.complete(min(context, 16), 1)
+            first_token = time.perf_counter() - start
+            await client.complete(context, min(tokens, 8))  # warm up
+            prefill = statistics.median([(await client.complete(context, 1)).first for _ in range(repeats)])
+            decode = {
+                count: statistics.median([await client.decode_rate(count, context, tokens) for _ in range(repeats)])
+                for count in sorted({1, *streams})
+            }
+    return {
+        "context": context,
+        "new_tokens": tokens,
+        "start_to_first_token_seconds": first_token,
+        "prefill_tokens_per_second": context / prefill,
+        "decode": [{"streams": count, "tokens_per_second": rate} for count, rate in decode.items()],
+    }
+
+
+def add_traffic(result: dict[str, Any], target: dict[str, Any], bandwidth: float | None) -> None:
+    """A decode step reads the weights once, and each stream's cache."""
+    cache = target["cache_bytes_per_token"] * (result["context"] + result["new_tokens"] / 2)
+    for row in result["decode"]:
+        steps = row["tokens_per_second"] / row["streams"]
+        row["gigabytes_per_second"] = steps * (target["weight_bytes_per_token"] + row["streams"] * cache) / 1e9
+        row["bandwidth_share"] = row["gigabytes_per_second"] / bandwidth if bandwidth else None
+
+
+def describe(result: dict[str, Any]) -> str:
+    rows = {
+        "process start to first token": f"{result['start_to_first_token_seconds']:.2f} s",
+        f"prefill of {result['context']} tokens": f"{result['prefill_tokens_per_second']:,.0f} tokens/s",
+    }
+    for row in result["decode"]:
+        share = f" ({row['bandwidth_share']:.0%} of bandwidth)" if row["bandwidth_share"] else ""
+        speed = f"{row['tokens_per_second']:,.1f} tokens/s, reading {row['gigabytes_per_second']:,.1f} GB/s{share}"
+        rows[f"decode, {row['streams']} at once"] = speed
+    return "\n".join(f"{label:30}{text}" for label, text in rows.items())
+
+
+@click.command(help="Serve ARTIFACT and measure it through HTTP. Flags after -- go to qrun.")
+@click.argument("artifact", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.argument("flags", nargs=-1)
+@click.option("--context", type=click.IntRange(1), default=1024, show_default=True, help="Tokens in each prompt.")
+@click.option("--tokens", type=click.IntRange(2), default=256, show_default=True, help="Tokens in each reply.")
+@click.option("--streams", type=click.IntRange(1), multiple=True, help="Also decode this many at once. Repeatable.")
+@click.option("--repeats", type=click.IntRange(1), default=3, show_default=True, help="The median is reported.")
+@click.option("--bandwidth", type=float, help="The memory's speed in GB/s: 3080 was measured on an H100.")
+@click.option("--target", help="Which of the artifact's targets to run, if it has several.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def main(
+    artifact: Path,
+    flags: tuple[str, ...],
+    context: int,
+    tokens: int,
+    streams: tuple[int, ...],
+    repeats: int,
+    bandwidth: float | None,
+    target: str | None,
+    as_json: bool,
+) -> None:
+    try:
+        report = json.loads((artifact / "report.json").read_bytes())
+    except FileNotFoundError:
+        raise click.UsageError(f"{artifact} is not an artifact. Compile the model with qcompile first.") from None
+    targets = [target] if target else list(report["targets"])
+    if len(targets) != 1 or targets[0] not in report["targets"]:
+        raise click.UsageError(f"Choose --target from {', '.join(report['targets'])}.")
+    flags = ("--device", "cpu" if targets == ["cpu"] else "cuda", *flags)
+    result = asyncio.run(measure(artifact, flags, report["vocabulary"], context, tokens, streams, repeats))
+    add_traffic(result, report["targets"][targets[0]], bandwidth)
+    click.echo(json.dumps({"model": report["name"], "target": targets[0]} | result) if as_json else describe(result))
+
+
+if __name__ == "__main__":
+    main()
