@@ -67,8 +67,8 @@ def resolve(graph: Graph, target: str, requested: Float | None = None, peaks: Pe
         for (role, stored), linears in _projections(graph).items():
             sources = [linear.source for linear in linears]
             # Weights are converted to their input's type, so they must fit it too.
-            tensors = [*sources, *(linear.weight for linear in linears if linear.weight.encoding.values != "f16")]
-            choice = _choose(f"{role} ({stored} weights)", requested, stored, tensors, peaks, "bf16")
+            weights = [linear.weight for linear in linears if linear.weight.encoding.values != "f16"]
+            choice = _choose(f"{role} ({stored} weights)", requested, stored, [*sources, *weights], peaks, "bf16")
             edges |= dict.fromkeys(sources, choice.dtype)
             choices.append(choice)
     cache = _choose("key and value cache", requested, None, cached, peaks, "f32" if target == "cpu" else "bf16")

@@ -94,7 +94,7 @@ class _Evaluator:
                 rows = np.concatenate([operation.table.read(token, token + 1).weights() for token in self.tokens])
                 return _tensor(rows).expand(1 + len(self.roundings), -1, -1)
             case Norm():
-                slices = values[operation.source].unflatten(-1, (-1, len(operation.weight)))
+                slices = _slices(values[operation.source], len(operation.weight))
                 scale = torch.rsqrt(slices.square().mean(-1, keepdim=True) + operation.epsilon)
                 return (slices * scale * _tensor(operation.weight)).flatten(-2)
             case Linear():
@@ -124,7 +124,7 @@ class _Evaluator:
         self.advance(matrix.rows * matrix.columns)
         if linear.bias is not None:
             outputs += _tensor(linear.bias)
-        return outputs.unflatten(0, (-1, len(self.tokens)))
+        return outputs.view(-1, len(self.tokens), matrix.rows)
 
     def attention(self, attention: Attention) -> Tensor:
         def cached(passes: Tensor) -> Tensor:
@@ -133,7 +133,7 @@ class _Evaluator:
             return torch.stack([exact, *map(_round_float, others, bits)])
 
         query, key, value = (
-            cached(self.values[source]).unflatten(-1, (-1, attention.head_size)).transpose(1, 2)
+            _slices(cached(self.values[source]), attention.head_size).transpose(1, 2)
             for source in (attention.query, attention.key, attention.value)
         )
         key, value = (shared.repeat_interleave(query.shape[1] // shared.shape[1], dim=1) for shared in (key, value))
@@ -146,6 +146,10 @@ def _tensor(array: NDArray[np.float32]) -> Tensor:
     return torch.from_numpy(np.require(array, np.float32, ["ALIGNED", "WRITEABLE"]))
 
 
+def _slices(tensor: Tensor, width: int) -> Tensor:
+    return torch.unflatten(tensor, -1, (-1, width))
+
+
 def _peak(tensor: Tensor) -> float:
     low, high = torch.aminmax(tensor)
     return float(torch.maximum(-low, high))
@@ -153,7 +157,7 @@ def _peak(tensor: Tensor) -> float:
 
 def _rotate(source: Tensor, head_size: int, frequencies: Vector) -> Tensor:
     half = len(frequencies)
-    first, second, rest = source.unflatten(-1, (-1, head_size)).split([half, half, head_size - 2 * half], dim=-1)
+    first, second, rest = torch.tensor_split(_slices(source, head_size), [half, 2 * half], dim=-1)
     angles = torch.arange(source.shape[1], dtype=torch.float32)[:, None, None] * _tensor(frequencies)
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).flatten(-2)
@@ -176,6 +180,6 @@ def _round_float(source: Tensor, bits: int) -> Tensor:
 
 def _round_int8(source: Tensor) -> Tensor:
     width = source.shape[-1]
-    blocks = torch.nn.functional.pad(source, (0, -width % _INT8_BLOCK)).unflatten(-1, (-1, _INT8_BLOCK))
+    blocks = _slices(torch.nn.functional.pad(source, (0, -width % _INT8_BLOCK)), _INT8_BLOCK)
     step = (blocks.abs().amax(-1, keepdim=True) / 127).clamp_min(torch.finfo(torch.float32).tiny)
     return ((blocks / step).round() * step).flatten(-2)[..., :width]

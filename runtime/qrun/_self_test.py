@@ -81,17 +81,16 @@ class Answers:
             noise = {name.removeprefix("noise."): arrays[name] for name in arrays if name.startswith("noise.")}
             return Answers(arrays["tokens"].tolist(), arrays["signs"], arrays["sums"], noise)
 
-    def limits(self, target: str, positions: int | None = None) -> Errors:
+    def limits(self, target: str) -> Errors:
         noise = Errors.of(self.noise[target])
-        widening = max(1, math.sqrt(_STEADY_POSITIONS / (positions or len(self.tokens))))
+        widening = max(1, math.sqrt(_STEADY_POSITIONS / len(self.tokens)))
         position = max(_POSITION_MARGIN * noise.position, _POSITION_FLOOR)
         median = max(_MEDIAN_MARGIN * noise.median, _MEDIAN_FLOOR)
         bands = np.maximum(_BAND_MARGIN * np.maximum(noise.bands, _median(noise.bands)), _BAND_FLOOR)
         return Errors(min(widening * median, position), position, widening * bands)
 
     def errors(self, logits: Floats) -> Errors:
-        """Of logits for all of the tokens, or for the first few."""
-        return Errors.of(_deviations(_band_sums(logits, self.signs), self.sums[: len(logits)]))
+        return Errors.of(_deviations(_band_sums(logits, self.signs), self.sums))
 
 
 @dataclass(frozen=True)
@@ -105,12 +104,12 @@ class Result:
         return f"{self.tokens} tokens, error {self.error:.4f} (limit {self.limit:.4f}), {self.seconds:.2f} s"
 
 
-def run(artifact: Artifact, target: str, logits: Logits, context: int | None = None) -> Result:
-    """Replay the text all at once and in short steps, cut to `context` tokens. Raise RunError on a mismatch."""
+def run(artifact: Artifact, target: str, logits: Logits) -> Result:
+    """Replay the text all at once and in short steps. Raise RunError on a mismatch."""
     start = time.perf_counter()
     answers = Answers.from_bytes(artifact.read(SELF_TEST))
-    tokens = answers.tokens[:context]
-    limits, worst = answers.limits(target, len(tokens)), 0.0
+    tokens = answers.tokens
+    limits, worst = answers.limits(target), 0.0
     for manner, steps in (("in prefill", None), ("in short steps and decode", _steps(len(tokens)))):
         with np.errstate(all="ignore"):
             errors = answers.errors(logits(tokens, steps))
@@ -124,7 +123,7 @@ def run(artifact: Artifact, target: str, logits: Logits, context: int | None = N
 
 
 def _steps(tokens: int) -> list[int]:
-    """STEPS, with the first ones shortened if the context is."""
+    """STEPS, less the longest ones if the model's context cut the text short."""
     steps, excess = [], TOKENS - tokens
     for size in sorted(STEPS, reverse=True) if excess else STEPS:
         if size > excess:
