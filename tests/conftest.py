@@ -1,6 +1,10 @@
+import os
 from pathlib import Path
 
 import pytest
+
+# Triton reads this when first imported, which transformers may do. Kernel builds switch it off for themselves.
+os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,0 +1,102 @@
+"""Matrix products: gemv for a few tokens and gemm for many, and which tile suits how many tokens."""
+
+import itertools
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+from qcompile_kernels.cuda.kernel import Unbuilt, from_template
+from qcompile_kernels.cuda.layout import CHUNK_COLUMNS, STRIP_ROWS, Layout, pitch
+from qcompile_kernels.encoding import Encoding, Float
+
+DECODE_TOKENS = 16  # steps up to this size use gemv, and keep activations in its lane order
+_PROCESSORS = 132
+_SHARED_BYTES = 227 * 1024
+
+
+@dataclass(frozen=True)
+class Projection:
+    rows: int
+    columns: int
+    encoding: Encoding
+    operand: Float
+    biased: bool
+    epilogue: Literal["store", "add", "gate"]
+    activation: Literal["silu"]
+    output_pitch: int
+    output_dtype: Float
+
+    @property
+    def strips(self) -> int:
+        return -(-self.rows // STRIP_ROWS)
+
+    @property
+    def chunks(self) -> int:
+        return pitch(self.columns) // CHUNK_COLUMNS
+
+
+@dataclass(frozen=True)
+class GemvTile:
+    tokens: int
+    warps: int
+    depth: int
+
+
+@dataclass(frozen=True)
+class GemmTile:
+    tokens: int
+    warpgroups: int
+    warp_strips: int
+
+    @property
+    def strips(self) -> int:
+        return self.warpgroups * 4 * self.warp_strips
+
+
+Tile = GemvTile | GemmTile
+
+
+def tiles(p: Projection) -> list[tuple[int | None, Tile]]:
+    """The most tokens that each tile should take, in rising order."""
+    chosen: list[tuple[int | None, Tile]] = [(tokens, _gemv_tile(p, tokens)) for tokens in (8, DECODE_TOKENS)]
+    candidates = [GemmTile(64, 1, 1), GemmTile(128, 2, 1), GemmTile(128, 2, 2)]
+    candidates = [tile for tile in candidates if _stages(p, tile) >= (3 if tile.warp_strips > 1 else 2)]
+    # Move on to the next tile once it would keep most of the processors busy.
+    for tile, larger in itertools.pairwise(candidates):
+        most = max(_PROCESSORS * 2 // 3 // -(-p.strips // larger.strips) * larger.tokens, 64)
+        if most > (chosen[-1][0] or 0):
+            chosen.append((most, tile))
+    return [*chosen, (None, candidates[-1])]
+
+
+def _gemv_tile(p: Projection, tokens: int) -> GemvTile:
+    warps = min(8 if p.strips < 4 * _PROCESSORS else 4, p.chunks)
+    depth = max(4608 // Layout(p.encoding).chunk_bytes, 2)
+    return GemvTile(tokens, warps, min(depth, -(-p.chunks // warps)))
+
+
+def _stage_bytes(p: Projection, tile: GemmTile) -> int:
+    barriers = 16
+    return tile.tokens * CHUNK_COLUMNS * 2 + tile.strips * Layout(p.encoding).chunk_bytes + barriers
+
+
+def _stages(p: Projection, tile: GemmTile) -> int:
+    return min(_SHARED_BYTES // _stage_bytes(p, tile), 5 if tile.warpgroups > 1 else 3)
+
+
+@cache
+def kernel(p: Projection, tile: Tile) -> Unbuilt:
+    layout = Layout(p.encoding)
+    common = {"p": p, "tile": tile, "layout": layout, "operand": p.operand}
+    if isinstance(tile, GemvTile):
+        ring_bytes = max(tile.depth * layout.chunk_bytes, tile.tokens * STRIP_ROWS * 4)
+        turns = -(-p.chunks // tile.warps)
+        unroll = turns if turns <= 16 else 2 * tile.depth
+        shared_bytes = tile.warps * ring_bytes
+        return from_template(
+            "gemv", "gemv", tile.warps * 32, shared_bytes, ring_bytes=ring_bytes, unroll=unroll, **common
+        )
+    stages = _stages(p, tile)
+    return from_template(
+        "gemm", "gemm", (tile.warpgroups + 1) * 128, stages * _stage_bytes(p, tile), stages=stages, **common
+    )

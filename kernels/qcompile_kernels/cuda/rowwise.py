@@ -1,0 +1,29 @@
+"""Kernels that treat each row of activations alone."""
+
+from functools import cache
+
+from qcompile_kernels.cuda.kernel import Unbuilt, block_threads, from_template
+from qcompile_kernels.cuda.layout import Layout, pitch
+from qcompile_kernels.encoding import Encoding, Float
+
+
+def embed(encoding: Encoding, width: int) -> Unbuilt:
+    threads = block_threads(pitch(width) // 16, 256)
+    return from_template("embed", "embed", threads, layout=Layout(encoding), operand="f16", width=width)
+
+
+@cache
+def norm(width: int, dtype: Float) -> Unbuilt:
+    threads = block_threads(pitch(width) // 4, 512)
+    return from_template("norm", "norm_rows", threads, width=width, pitch=pitch(width), dtype=dtype)
+
+
+@cache
+def gate(width: int, dtype: Float, activation: str) -> Unbuilt:
+    pitches = {"source_pitch": pitch(2 * width), "output_pitch": pitch(width)}
+    return from_template("gate", "gate", 256, 0, width=width, dtype=dtype, activation=activation, **pitches)
+
+
+def sample(vocabulary: int) -> Unbuilt:
+    threads = block_threads(-(-vocabulary // 4), 1024)
+    return from_template("sample", "sample", threads, vocabulary=vocabulary, pitch=pitch(vocabulary))

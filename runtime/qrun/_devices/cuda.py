@@ -1,0 +1,132 @@
+"""Runs steps on an NVIDIA GPU."""
+
+import itertools
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qrun._artifact import Image
+from qrun._devices.cuda_driver import Bytes, Driver, Handle
+from qrun._devices.cuda_memory import Memory
+from qrun._devices.cuda_program import Program
+from qrun._errors import RunError
+from qrun._plan import Plan
+from qrun._step import Indices, Limits, Step
+
+
+@dataclass
+class _Flight:
+    """Pinned memory for one step, which the GPU reads and writes after `submit` has returned."""
+
+    inputs: Bytes
+    sampled: Indices
+    done: Handle
+    outputs: int = 0
+
+
+class CudaDevice:
+    overlaps = True
+
+    def __init__(self, image: Image, limits: Limits, index: int = 0) -> None:
+        self._plan = plan = image.plan
+        self._driver = driver = Driver(index)
+        self.description = f"cuda:{index} ({driver.name})"
+        try:
+            if driver.capability not in plan.capabilities:
+                raise RunError(
+                    f"This artifact was compiled for {plan.target}, but {driver.name} is sm{driver.capability}. "
+                    "Run it on a matching GPU, or compile the model for another target."
+                )
+            self._memory = Memory(driver, image, limits)
+            self._program = Program(driver, image, self._memory)
+            self.pages = self._memory.pages
+            table_pages = min(limits.sequences, limits.tokens) * -(-limits.context // plan.caches["kv"].page_tokens)
+            input_bytes = 4 * (8 * limits.tokens + 5 * limits.outputs + table_pages) + 256
+            self._inputs = driver.allocate(input_bytes)
+            self._idle = deque(
+                _Flight(
+                    driver.allocate_pinned(input_bytes),
+                    driver.allocate_pinned(4 * limits.outputs).view(np.int32),
+                    driver.event(),
+                )
+                for _ in range(2)
+            )
+            self._in_flight: deque[_Flight] = deque()
+        except BaseException:
+            driver.close()
+            raise
+
+    def submit(self, step: Step) -> None:
+        driver, flight = self._driver, self._idle.popleft()
+        short_rows, tiles = _divide_attention(step, self._plan)
+        flight.outputs = len(step.output_rows)
+        counts = {
+            "tokens": len(step.tokens),
+            "outputs": flight.outputs,
+            "sequences": len(step.starts) - 1,
+            "short_tokens": len(short_rows),
+            "tiles": len(tiles),
+        }
+        # The counts fix every length but the last, so a graph finds each array where it was.
+        arrays: dict[str, NDArray[Any]] = {
+            "tokens": step.tokens,
+            "positions": step.positions,
+            "lengths": step.lengths,
+            "slots": step.slots,
+            "page_starts": step.page_starts,
+            "output_rows": step.output_rows,
+            "sampling": step.sampling,
+            "short_rows": short_rows,
+            "tiles": tiles,
+            "pages": step.pages,
+        }
+        addresses, used, staging = {}, 0, flight.inputs.data
+        for name, array in arrays.items():
+            addresses[name] = self._inputs + used
+            staging[used : used + array.nbytes] = array.tobytes()
+            used += -(-array.nbytes // 16) * 16
+
+        driver.enter()
+        driver.upload(self._inputs, flight.inputs[:used])
+        self._program.run(counts, addresses)
+        if flight.outputs:
+            driver.download(flight.sampled[: flight.outputs], self._memory.buffers["sampled"])
+        driver.record(flight.done)
+        self._in_flight.append(flight)
+
+    def collect(self) -> Indices:
+        flight = self._in_flight.popleft()
+        self._idle.append(flight)
+        self._driver.wait(flight.done)
+        return flight.sampled[: flight.outputs].copy()
+
+    def logits(self, outputs: int) -> NDArray[np.float32]:
+        rows = np.empty((outputs, self._plan.logits_pitch), np.float32)
+        if outputs:
+            self._driver.enter()
+            self._driver.download(rows, self._memory.buffers["logits"])
+            self._driver.wait()
+        return rows[:, : self._plan.vocabulary]
+
+    def close(self) -> None:
+        self._idle.clear()  # their memory is about to go
+        self._in_flight.clear()
+        self._program.close()
+        self._driver.close()
+
+
+def _divide_attention(step: Step, plan: Plan) -> tuple[Indices, Indices]:
+    """The tokens for decode attention, and the (first token, count) of each tile for flash attention."""
+    short_rows: list[int] = []
+    tiles: list[tuple[int, int]] = []
+    starts = step.starts.tolist()
+    for start, stop in itertools.pairwise(starts):
+        if stop - start <= plan.short_limit:
+            short_rows += range(start, stop)
+        else:
+            tiles += [(at, min(plan.tile_tokens, stop - at)) for at in range(start, stop, plan.tile_tokens)]
+    tiles.sort(key=lambda tile: -step.lengths[tile[0]])  # the longest start first, so the short fill the tail
+    return np.array(short_rows, np.int32), np.array(tiles, np.int32)

@@ -1,0 +1,101 @@
+"""A plan's launches, bound to device addresses and replayed as CUDA graphs."""
+
+import ctypes
+import struct
+from collections import OrderedDict
+from collections.abc import Mapping
+from functools import partial
+
+from qrun._artifact import Image
+from qrun._devices.cuda_driver import Driver, Handle
+from qrun._devices.cuda_memory import Memory
+from qrun._plan import Argument, Extent, Launch
+
+_GRAPHS_KEPT = 256
+Counts = Mapping[str, int]
+
+
+class Program:
+    def __init__(self, driver: Driver, image: Image, memory: Memory, overlap: bool = True) -> None:
+        self._driver, self._plan, self._memory, self._overlap = driver, image.plan, memory, overlap
+        self._launches = image.plan.programs["text"]
+        self._functions = {name: driver.load(image.kernels, kernel) for name, kernel in image.plan.kernels.items()}
+        self._conditions = sorted({condition for launch in self._launches for condition in launch.when}, key=str)
+        # Each distinct argument has one cell, which all its launches point to. A step rewrites only its own.
+        self._cells: dict[Argument, ctypes.Array[ctypes.c_char]] = {}
+        self._chosen: dict[tuple[bool, ...], list[tuple[Launch, ctypes.Array[ctypes.c_void_p]]]] = {}
+        self._graphs: OrderedDict[tuple[int, ...], Handle | None] = OrderedDict()
+
+    def run(self, counts: Counts, inputs: Mapping[str, int]) -> None:
+        """Queue a step. Equal counts must come with equal input addresses.
+
+        A graph costs more to build than a step costs to launch, so a shape gets one when it comes a second time.
+        """
+        shape = tuple(counts.values())
+        if shape not in self._graphs:
+            self._graphs[shape] = None
+            if len(self._graphs) > _GRAPHS_KEPT and (oldest := self._graphs.popitem(last=False)[1]) is not None:
+                self._driver.discard(oldest)
+            self._launch_all(counts, inputs)
+            return
+        if self._graphs[shape] is None:
+            self._graphs[shape] = self._driver.capture(partial(self._launch_all, counts, inputs))
+        self._graphs.move_to_end(shape)
+        self._driver.replay(self._graphs[shape])
+
+    def close(self) -> None:
+        while self._graphs:
+            if (graph := self._graphs.popitem()[1]) is not None:
+                self._driver.discard(graph)
+
+    def _launch_all(self, counts: Counts, inputs: Mapping[str, int]) -> None:
+        for name, count in counts.items():
+            struct.pack_into("<i", self._cell(Argument("count", name)), 0, count)
+        for name, address in inputs.items():
+            struct.pack_into("<Q", self._cell(Argument("input", name)), 0, address)
+        configs: dict[tuple[str, tuple[Extent, ...], bool], Handle] = {}
+        for index, (launch, parameters) in enumerate(self._choose(counts)):
+            kernel = self._plan.kernels[launch.kernel]
+            # Kernels read the step's inputs before they wait, so the first must follow the upload in full.
+            key = launch.kernel, launch.grid, self._overlap and kernel.overlaps and index > 0
+            if key not in configs:
+                grid = [size * (-(-counts[by] // per) if by else 1) for size, by, per in launch.grid]
+                configs[key] = self._driver.configure(kernel, [*grid, 1, 1][:3], key[2])
+            self._driver.launch(self._functions[launch.kernel], configs[key], ctypes.addressof(parameters))
+
+    def _choose(self, counts: Counts) -> list[tuple[Launch, ctypes.Array[ctypes.c_void_p]]]:
+        holds = tuple(low <= counts[of] and (high is None or counts[of] <= high) for of, low, high in self._conditions)
+        if holds not in self._chosen:
+            true = {condition for condition, held in zip(self._conditions, holds, strict=True) if held}
+            self._chosen[holds] = [
+                (launch, self._bind(launch)) for launch in self._launches if true >= set(launch.when)
+            ]
+        return self._chosen[holds]
+
+    def _bind(self, launch: Launch) -> ctypes.Array[ctypes.c_void_p]:
+        addresses = [ctypes.addressof(self._cell(argument)) for argument in launch.arguments]
+        return (ctypes.c_void_p * len(addresses))(*addresses)
+
+    def _cell(self, argument: Argument) -> ctypes.Array[ctypes.c_char]:
+        if argument not in self._cells:
+            self._cells[argument] = ctypes.create_string_buffer(self._encode(argument))
+        return self._cells[argument]
+
+    def _encode(self, argument: Argument) -> bytes:
+        memory, (kind, name, value) = self._memory, argument
+        match kind:
+            case "weight":
+                return struct.pack("<Q", memory.weights[name])
+            case "buffer":
+                return struct.pack("<Q", memory.buffers[name] + value)
+            case "cache":
+                return struct.pack("<Q", memory.caches[name][int(value)])
+            case "tensor_map":
+                row_bytes = self._plan.buffers[name].row_bytes
+                return self._driver.tensor_map(memory.buffers[name], memory.rows[name], row_bytes, int(value))
+            case "int":
+                return struct.pack("<i", value)
+            case "float":
+                return struct.pack("<f", value)
+            case "null" | "input" | "count":
+                return bytes(8)

@@ -1,0 +1,42 @@
+// Small helpers on top of the primitives.
+#pragma once
+#include "primitives.cuh"
+
+#define MINUS_INFINITY __uint_as_float(0xff800000)
+
+struct Sum {
+  template <class T> DEVICE T operator()(T a, T b) const { return a + b; }
+};
+struct Largest {
+  DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+// Every one of each LANES neighbouring lanes gets their combined value.
+template <int LANES = 32, class T, class Combine>
+DEVICE T across_lanes(T value, Combine combine) {
+#pragma unroll
+  for (int mask = LANES / 2; mask; mask /= 2) value = combine(value, exchange(value, mask));
+  return value;
+}
+
+// The same for a block, whose number of warps is a power of two.
+template <int THREADS, class T, class Combine>
+DEVICE T across_block(T value, Combine combine) {
+  __shared__ T of_warps[THREADS / 32];
+  value = across_lanes(value, combine);
+  __syncthreads();  // an earlier call may still be reading
+  if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = value;
+  __syncthreads();
+  return across_lanes<THREADS / 32>(of_warps[threadIdx.x % (THREADS / 32)], combine);
+}
+
+// Where a column of activations is stored. Decode steps reorder each 32 columns so that one 16-byte load
+// gives a lane its part of two mma steps: columns 2t, 2t+1, 2t+8, 2t+9, ... go to 8t, 8t+1, 8t+2, 8t+3, ...
+DEVICE int place(int column, bool lane_order) {
+  return lane_order ? (column & ~30) | (column & 6) << 2 | (column & 24) >> 2 : column;
+}
+
+template <class Half>
+DEVICE u16 narrow(float value) { return u16(Half::pack(value, 0)); }
+
+DEVICE float silu(float x) { return __fdividef(x, 1 + __expf(fminf(-x, 80))); }

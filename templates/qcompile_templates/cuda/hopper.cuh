@@ -1,0 +1,82 @@
+// The PTX that only Hopper has: transaction barriers, the copy engine and wgmma.
+#pragma once
+#include "primitives.cuh"
+
+struct __align__(64) TensorMap { u64 opaque[16]; };
+
+// A phase ends when enough threads have arrived and every byte announced has been copied.
+struct Barrier {
+  u64 state;
+
+  DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals));
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  }
+  DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                 ::"r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+  // Returns once the latest phase of this parity is over. A new barrier lets parity 1 through.
+  DEVICE void wait(int parity) {
+    asm volatile("{ .reg .pred over;\n"
+                 "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
+                 "@!over bra AGAIN; }" ::"r"(shared_address(this)), "r"(parity) : "memory");
+  }
+};
+
+DEVICE void copy_bulk(void* to, const void* from, int bytes, Barrier* barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)) : "memory");
+}
+
+// A box is 64 columns of 16 bits, in the 128-byte swizzle. Rows outside the buffer arrive as zeros.
+DEVICE void copy_box(void* to, const TensorMap* map, int column, int row, Barrier* barrier) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+               "[%0], [%1, {%2, %3}], [%4];"
+               ::"r"(shared_address(to)), "l"(map), "r"(column), "r"(row), "r"(shared_address(barrier)) : "memory");
+}
+
+template <int COUNT>
+DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT>
+DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// Describes 16 columns of a box to wgmma: the address, 1024 bytes between groups of 8 rows, the swizzle.
+DEVICE u64 describe_box(const void* box, int step) {
+  return u64(((shared_address(box) & 0x3ffff) >> 4) + step * 2) | 1ull << 16 | 64ull << 32 | 1ull << 62;
+}
+
+DEVICE void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING>
+DEVICE void wait_for_wgmma() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+// Keeps the compiler from moving a register's uses across the fences above.
+DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+#define SUMS_4(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
+#define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
+#define FIRST_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
+                 "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define NEXT_32 "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
+                "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define WGMMA_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(box)
+
+// c += a * box' for a warpgroup. Each warp gives 16 rows of `a`, laid out as for mma.
+#define DEFINE_WGMMA(type)                                                                              \
+  DEVICE void wgmma(type, float (&c)[32], const u32 (&a)[4], u64 box) {                                 \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." #type "." #type                          \
+                 " {" FIRST_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;"                                 \
+                 : SUMS_16(0), SUMS_16(16) : WGMMA_INPUTS);                                             \
+  }                                                                                                     \
+  DEVICE void wgmma(type, float (&c)[64], const u32 (&a)[4], u64 box) {                                 \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." #type "." #type                         \
+                 " {" FIRST_32 "," NEXT_32 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 0;"                     \
+                 : SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48) : WGMMA_INPUTS);                   \
+  }
+DEFINE_WGMMA(f16)
+DEFINE_WGMMA(bf16)

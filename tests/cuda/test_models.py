@@ -1,0 +1,94 @@
+"""Whole models, compiled for sm90 by the real toolchains and run by the real runtime."""
+
+import importlib.util
+import json
+
+import numpy as np
+import pytest
+
+import qcompile
+import qrun
+from qrun._devices import cuda as cuda_device
+from qrun._devices import cuda_driver
+from qrun._devices.cuda_program import Program
+from support import checkpoints
+
+ODD_SIZES = {"hidden_size": 144, "intermediate_size": 208, "head_dim": 24, "vocab_size": 321, "num_hidden_layers": 1}
+MIXED_TYPES = {"attn_k": "Q8_0", "ffn_up": "Q4_1", "": "Q4_0"}
+
+
+def compile_for_hopper(case, folder):
+    return qcompile.compile(case.path, target="sm90", output=folder / "artifact")
+
+
+def gguf_case(folder):
+    pytest.importorskip("gguf")
+    return checkpoints.gguf(folder, "qwen2", types=MIXED_TYPES, num_hidden_layers=1, tie_word_embeddings=True)
+
+
+@pytest.mark.parametrize(
+    ("make", "limit"),
+    [
+        pytest.param(lambda folder: checkpoints.gptq(folder, sym=False), 0.004, id="gptq"),
+        pytest.param(lambda folder: checkpoints.safetensors(folder, "qwen3", **ODD_SIZES), 0.015, id="odd-bf16"),
+        pytest.param(gguf_case, 0.004, id="mixed-gguf"),
+    ],
+)
+def test_logits_match_transformers(make, limit, drivers, tmp_path):
+    case = make(tmp_path / "model")
+    tokens = np.random.default_rng(1).integers(320, size=150).tolist()
+    want = case.oracle(tokens)
+    with qrun.load(compile_for_hopper(case, tmp_path), device="cuda", max_num_seqs=4) as engine:
+        # Flash attention, both decode kernels, and then a graph, over three pages.
+        chunked = engine.logits(tokens, step=[131, 12, 3, 1, 1, 1, 1])
+        # Short and long sequences in one step.
+        ragged = engine.logits_batch([tokens[::-1][:19], tokens[:5], tokens[:40], tokens[:16]])
+    for got in (chunked, *ragged[1:]):
+        assert checkpoints.relative_errors(got, want[: len(got)]).max() < limit
+    assert all(driver.replays for driver in drivers)
+
+
+def test_generation_feeds_tokens_back_on_the_device(drivers, tmp_path):
+    case = checkpoints.gptq(tmp_path / "model", sym=False)
+    prompt = case.tokens[3:23]
+    tokens = list(prompt)
+    for _ in range(8):
+        second, best = np.argsort(logits := case.oracle(tokens)[-1])[-2:]
+        assert logits[best] - logits[second] > 0.01, "a near-tie: choose another prompt"
+        tokens.append(int(best))
+    with qrun.load(compile_for_hopper(case, tmp_path), device="cuda", max_num_seqs=4) as engine:
+        reply = engine.generate(prompt, max_tokens=8, temperature=0)
+    assert reply == checkpoints.tokenizer().decode(tokens[20:])
+
+
+@pytest.mark.skipif(cuda_driver.capabilities()[:1] != [90], reason="needs a Hopper GPU")
+def test_dependent_launch_changes_no_bit(monkeypatch, tmp_path):
+    case = checkpoints.gptq(tmp_path / "model", hidden_size=1024, intermediate_size=4096, num_hidden_layers=4)
+    artifact, tokens, runs = compile_for_hopper(case, tmp_path), case.tokens * 8, []
+    for overlap in (True, False):
+        monkeypatch.setattr(cuda_device, "Program", lambda *a, overlap=overlap: Program(*a, overlap=overlap))
+        with qrun.load(artifact) as engine:
+            runs.append([engine.logits(tokens, step=step) for step in (1, 7, 16, 40, None)])
+    assert np.array_equal(*runs)
+
+
+def test_a_wrong_gpu_is_refused_by_name(drivers, monkeypatch, tmp_path):
+    artifact = compile_for_hopper(checkpoints.gptq(tmp_path / "model", sym=False), tmp_path)
+    plan = artifact / "targets/sm90/plan.json"
+    assert json.loads(plan.read_text())["capabilities"] == [90]
+
+    class Ampere:
+        name, capability, close = "A100", 80, staticmethod(lambda: None)
+
+    monkeypatch.setattr(cuda_device, "Driver", lambda index: Ampere)
+    with pytest.raises(qrun.RunError, match="compiled for sm90, but A100 is sm80"):
+        qrun.load(artifact, device="cuda")
+
+
+def test_a_checkpoint_from_the_real_tool_conforms(shared, drivers, tmp_path):
+    spec = importlib.util.spec_from_file_location("conformance", shared / "conformance.py")
+    conformance = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(conformance)
+    folder = shared / "checkpoints/core/bf16-llama"
+    conformance.build(folder, tmp_path / "artifact", target="sm90")
+    assert conformance.run(folder, tmp_path / "artifact", device="cuda", max_num_seqs=4) < 0.03

@@ -1,0 +1,112 @@
+"""gemv, gemm and the embedding read the same packed bytes, and agree with float64."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from emulator.rig import Boxes, from_bits, to_bits
+from emulator.weights import random_block
+from qcompile_kernels.cuda import projection, rowwise
+from qcompile_kernels.cuda.layout import Layout, pitch
+from qcompile_kernels.cuda.projection import GemmTile, GemvTile, Projection
+from qcompile_kernels.encoding import Encoding
+
+ENCODINGS = [
+    *map(Encoding.dense, ("f16", "bf16", "f32")),
+    Encoding("int", 4, 128, "f16"),
+    Encoding("int", 4, 64, "f16", "zero"),
+    Encoding("int", 4, 32, "f16", "min"),
+    Encoding("int", 4, 48, "bf16"),
+    Encoding("int", 5, 32, "f16"),
+    Encoding("int", 5, 32, "f32", "min"),
+    Encoding("int", 8, 32, "f16"),
+    Encoding("int", 8, 336, "bf16", "zero"),
+]
+ROUNDING = {"f16": 2**-11, "bf16": 2**-8}
+LANE_ORDER = np.arange(32).reshape(4, 4, 2).transpose(1, 0, 2).ravel()  # its own inverse
+
+
+def shape(encoding, operand, rows=41, columns=321, epilogue="store", biased=False):
+    gated = epilogue == "gate"
+    width, dtype = (rows // 2, operand) if gated else (rows, "f32")
+    return Projection(rows, columns, encoding, operand, biased, epilogue, "silu", pitch(width), dtype)
+
+
+CASES = [
+    (shape(encoding, operand), tile, tokens)
+    for encoding, operand in itertools.product(ENCODINGS, ("f16", "bf16"))
+    for tile, tokens in ((GemvTile(8, 2, 2), 3), (GemmTile(64, 1, 1), 20))
+] + [
+    # Long enough to go round each ring, and ragged in every direction.
+    (shape(ENCODINGS[3], "f16", rows, 1400, epilogue, biased=epilogue != "add"), tile, tokens)
+    for epilogue, rows in (("store", 21), ("add", 275), ("gate", 48))
+    for tile, tokens in (
+        (GemvTile(8, 2, 3), 8),
+        (GemvTile(16, 4, 2), 13),
+        (GemmTile(128, 2, 1), 17),
+        (GemmTile(128, 2, 2), 131),
+    )
+]
+
+
+@pytest.fixture(scope="module")
+def rig(make_rig):
+    embeds = [rowwise.embed(encoding, 321) for encoding in ENCODINGS]
+    return make_rig([projection.kernel(p, tile) for p, tile, _ in CASES] + embeds)
+
+
+def reorder(rows):
+    return np.ascontiguousarray(rows.reshape(len(rows), -1, 32)[..., LANE_ORDER].reshape(rows.shape))
+
+
+@pytest.mark.parametrize(
+    ("p", "tile", "tokens"), CASES, ids=[f"{p.encoding}-{p.operand}-{p.epilogue}-{tile}" for p, tile, _ in CASES]
+)
+def test_product(rig, p, tile, tokens):
+    rng, decode, gated = np.random.default_rng(tokens), isinstance(tile, GemvTile), p.epilogue == "gate"
+    block, weights = random_block(rng, p.encoding, p.rows, p.columns)
+    source = to_bits(np.pad(rng.standard_normal((tokens, p.columns)), ((0, 0), (0, -p.columns % 128))), p.operand)
+    bias = rng.standard_normal(pitch(p.rows)).astype(np.float32) * p.biased
+    before = rng.standard_normal((tokens + 1, p.output_pitch)).astype(np.float32)
+    before = to_bits(before, p.operand) if gated else before
+    output = before.copy()
+
+    grid = [p.strips] if decode else [-(-tokens // tile.tokens), -(-p.strips // tile.strips)]
+    read = reorder(source) if decode else Boxes(source, tile.tokens)
+    rig.launch(projection.kernel(p, tile), grid, Layout(p.encoding).pack(block), bias, read, output, tokens)
+
+    want = from_bits(source, p.operand)[:, : p.columns] @ weights.T + bias[: p.rows]
+    if gated:
+        gate, up = want.reshape(tokens, -1, 2, 8).transpose(2, 0, 1, 3).reshape(2, tokens, -1)
+        want = gate / (1 + np.exp(-gate)) * up
+        output, before = (from_bits(reorder(a) if decode else a, p.operand) for a in (output, before))
+    elif p.epilogue == "add":
+        want += before[:tokens, : p.rows]
+    width = want.shape[1]
+    exact = not gated and (p.encoding.values == p.operand or (decode and p.encoding.quantized))
+    tolerance = 1e-5 if exact else 2 * ROUNDING[p.operand]
+    assert np.abs(output[:tokens, :width] - want).max() < tolerance * np.abs(want).max()
+    assert np.array_equal(output[tokens:], before[tokens:]) and np.array_equal(output[:, width:], before[:, width:])
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS, ids=str)
+def test_embedding(rig, encoding):
+    block, weights = random_block(np.random.default_rng(0), encoding, 41, 321)
+    tokens, sampled = np.array([0, 40, 15, -2, 23], np.int32), np.array([3, 9], np.int32)
+    output = np.full((5, pitch(321)), np.nan, np.float32)
+    rig.launch(rowwise.embed(encoding, 321), [5], Layout(encoding).pack(block), tokens, sampled, output)
+    np.testing.assert_allclose(output[:, :321], weights[[0, 40, 15, 9, 23]], rtol=1e-6)
+    assert not output[:, 321:].any()
+
+
+@pytest.mark.parametrize("rows", [16, 576, 4096, 28672, 128256])
+@pytest.mark.parametrize("encoding", ENCODINGS, ids=str)
+def test_tiles_cover_every_step_and_fit_shared_memory(encoding, rows):
+    p = shape(encoding, "f16", rows, 4096)
+    limits, tiles = zip(*projection.tiles(p), strict=True)
+    assert limits[-1] is None and list(limits[:-1]) == sorted(set(limits[:-1]))
+    assert all(
+        isinstance(t, GemvTile) == (most is not None and most <= 16) for most, t in zip(limits, tiles, strict=True)
+    )
+    assert max(projection.kernel(p, tile).shared_bytes for tile in tiles) <= 227 * 1024

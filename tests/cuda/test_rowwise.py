@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+
+from emulator.rig import from_bits
+from qcompile_kernels.cuda import rowwise
+from qcompile_kernels.cuda.layout import pitch
+from qrun._step import NOT_FINITE, SAMPLING
+
+WIDTHS = (96, 321, 2152)
+VOCABULARIES = (7, 4999)
+
+
+@pytest.fixture(scope="module")
+def rig(make_rig):
+    norms = [rowwise.norm(width, "f16") for width in WIDTHS]
+    return make_rig([*norms, rowwise.gate(321, "bf16", "silu"), *map(rowwise.sample, VOCABULARIES)])
+
+
+def padded(values, fill=0.0):
+    width = values.shape[-1]
+    return np.pad(values, ((0, 0), (0, pitch(width) - width)), constant_values=fill).astype(np.float32)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_norm_of_chosen_rows(rig, width):
+    rng = np.random.default_rng(width)
+    x, weight = rng.standard_normal((4, width)) * 3, rng.standard_normal((1, width))
+    output = np.zeros((2, pitch(width)), np.uint16)
+    rig.launch(rowwise.norm(width, "f16"), [2], padded(weight), 0.5, np.array([3, 1], np.int32), padded(x), output, 0)
+    want = x / np.sqrt((x**2).mean(1, keepdims=True) + 0.5) * weight
+    np.testing.assert_allclose(from_bits(output, "f16"), padded(want[[3, 1]]), rtol=2**-10, atol=1e-7)
+
+
+def test_gate(rig):
+    x = np.random.default_rng(0).standard_normal((3, 642)) * np.array([[1], [10], [200]])
+    output = np.zeros((3, pitch(321)), np.uint16)
+    rig.launch(rowwise.gate(321, "bf16", "silu"), [3, 2], padded(x), output, 0)
+    want = x[:, :321] * (1 + np.tanh(x[:, :321] / 2)) / 2 * x[:, 321:]
+    np.testing.assert_allclose(from_bits(output, "bf16"), padded(want), rtol=2**-7, atol=1e-9)
+
+
+def sample(rig, logits, temperature=0.0, top_p=1.0, top_k=0):
+    settings = np.array([(temperature, top_p, top_k, seed) for seed in range(len(logits))], SAMPLING)
+    sampled = np.zeros(len(logits), np.int32)
+    rig.launch(rowwise.sample(logits.shape[1]), [len(logits)], settings, padded(logits, 1e9), sampled)
+    return sampled
+
+
+def test_greedy_takes_the_first_best_and_reports_bad_logits(rig):
+    logits = np.random.default_rng(0).standard_normal((6, 4999)) - 20
+    logits[1, [4998, 77, 4100]] = 5
+    logits[2, 4998] = 5
+    logits[3, 4000], logits[4, 3], logits[5, 9] = np.nan, np.inf, -np.inf
+    assert sample(rig, logits).tolist() == [logits[0].argmax(), 77, 4998, *[NOT_FINITE] * 3]
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "top_k", "kept"),
+    [(1, 1, 0, 7), (2, 1, 3, 3), (1, 0.75, 0, 3), (1, 0.9, 2, 2), (1, 1e-9, 0, 1)],
+)
+def test_draws_follow_the_cut_softmax(rig, temperature, top_p, top_k, kept):
+    probabilities, draws = np.array([0.1, 0.4, 0.02, 0.25, 0.15, 0.05, 0.03]), 4000
+    want = np.where(probabilities >= np.sort(probabilities)[-kept], probabilities ** (1 / temperature), 0)
+    want /= want.sum()
+    counts = np.bincount(
+        sample(rig, np.tile(np.log(probabilities), (draws, 1)), temperature, top_p, top_k), minlength=7
+    )
+    assert (np.abs(counts - want * draws) <= 4 * np.sqrt(draws * want * (1 - want))).all()

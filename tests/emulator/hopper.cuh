@@ -1,0 +1,61 @@
+// The host's version of the kernels' hopper.cuh.
+#pragma once
+#include "primitives.cuh"
+
+struct TensorMap { u64 address, rows, row_bytes, box_rows; };
+
+struct Barrier {
+  int bytes;
+  u8 arrivals, missing, parity;
+
+  void init(int count) { bytes = 0, arrivals = missing = count, parity = 0; }
+  void update(int arrived, int added_bytes) {
+    missing -= arrived, bytes += added_bytes;
+    if (!missing && !bytes) missing = arrivals, parity ^= 1;
+    note_progress();
+  }
+  void arrive() { update(1, 0); }
+  void arrive_expecting(int count) { update(1, count); }
+  void wait(int phase) {
+    while (parity == phase) yield_thread();
+  }
+};
+static_assert(sizeof(Barrier) == 8);
+
+inline void copy_bulk(void* to, const void* from, int bytes, Barrier* barrier) {
+  __builtin_memcpy(to, from, bytes);
+  barrier->update(0, -bytes);
+}
+
+// The swizzle is a function of the address: its 128-byte row picks the order of the 16-byte pieces.
+inline u16& swizzled(u64 offset) { return *(u16*)(shared_bytes + (offset ^ (offset >> 7 & 7) << 4)); }
+
+inline void copy_box(void* to, const TensorMap* map, int column, int row, Barrier* barrier) {
+  for (u64 r = 0; r < map->box_rows; r++)
+    for (int c = 0; c < 64; c++)
+      swizzled((u8*)to - shared_bytes + r * 128 + c * 2) =
+          row + r < map->rows ? ((const u16*)(map->address + (row + r) * map->row_bytes))[column + c] : 0;
+  barrier->update(0, -int(map->box_rows) * 128);
+}
+
+template <int> void shrink_registers() {}
+template <int> void grow_registers() {}
+inline u64 describe_box(const void* box, int step) { return (const u8*)box - shared_bytes + step * 32; }
+inline void begin_wgmma() {}
+inline void commit_wgmma() {}
+template <int> void wait_for_wgmma() { meet_warp(); }
+template <class T> void pin(T&) {}
+
+template <class Type, int SUMS>
+__attribute__((noinline)) void wgmma(Type, float (&c)[SUMS], const u32 (&a)[4], u64 box) {
+  const auto* all = Type::share(a, 0, 0);
+  const int lane = threadIdx.x % 32;
+  for (int k = 0; k < 16; k++) {
+    const float top = Type::a_at(all, lane / 4, k), bottom = Type::a_at(all, lane / 4 + 8, k);
+    for (int i = 0; i < SUMS; i += 4)
+      for (int j = 0; j < 2; j++) {
+        const float b = Type::low(swizzled(box + (i * 2 + lane % 4 * 2 + j) * 128 + k * 2));
+        c[i + j] += top * b, c[i + j + 2] += bottom * b;
+      }
+  }
+}
