@@ -40,7 +40,7 @@ _AVX512 = "x86_64_v4+avx512vnni-prefer_256_bit"
 MACHINES = {
     "x86_64": (
         InstructionSet("avx512", _AVX512, 16, ((1, 2), (2, 2), (4, 2), (6, 2)), (6, 4)),
-        InstructionSet("avx2", _AVX2, 8, ((1, 4), (4, 2)), (6, 2)),
+        InstructionSet("avx2", _AVX2, 8, ((1, 4), (2, 2), (4, 2)), (6, 2)),
         InstructionSet("portable", "x86_64", 4, ((1, 2),), (4, 2)),
     ),
     "aarch64": (InstructionSet("portable", "generic", 4, ((1, 4), (4, 2)), (6, 4)),),

@@ -19,6 +19,7 @@ from qrun._plan import Argument, Count, Extent, Launch
 _ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
 _MAP_NORESERVE = 0x4000
 _COUNTS: tuple[Count | None, ...] = (None, *get_args(Count))  # None is always 1
+_inodes_loaded: dict[Path, dict[int, int]] = {}
 
 
 def reserve(size: int) -> NDArray[np.uint8]:
@@ -41,9 +42,15 @@ def open_library(path: Path) -> ctypes.CDLL:
                 f"this artifact's cpu kernels are for Linux on {machine}, and this is {platform.system()} on "
                 f"{platform.machine()}; compile the model again on a Linux machine of the kind that will run it"
             )
-        return ctypes.CDLL(str(path.resolve()))
+        return ctypes.CDLL(_loader_name(path.resolve()))
     except OSError as error:
         raise RunError(f"cannot load {path} ({error}); compile the model again, or copy the artifact afresh") from None
+
+
+def _loader_name(path: Path) -> str:
+    """The loader remembers a library by its name, so a file that replaced another needs a spelling of its own."""
+    inodes = _inodes_loaded.setdefault(path, {})
+    return f"{path.parent}/{'./' * inodes.setdefault(path.stat().st_ino, len(inodes))}{path.name}"
 
 
 class Program:
@@ -54,7 +61,7 @@ class Program:
     ) -> None:
         self._counts = np.ones(len(_COUNTS), np.int64)
         self._arguments = np.zeros(sum(len(launch.arguments) for launch in launches), np.int64)
-        count_at = {count: self._counts.ctypes.data + 8 * i for i, count in enumerate(_COUNTS)}
+        count_at: dict[str | None, int] = {count: self._counts.ctypes.data + 8 * i for i, count in enumerate(_COUNTS)}
         base, slot = self._arguments.ctypes.data, 0
         records, patches = [], []
         for launch in launches:
@@ -65,7 +72,7 @@ class Program:
             records.append((kernel(launch.kernel), base + 8 * slot, *grid))
             for argument in launch.arguments:
                 if argument.kind == "count":
-                    patches.append((base + 8 * slot, count_at[_COUNTS[_COUNTS.index(argument.name)]]))
+                    patches.append((base + 8 * slot, count_at[argument.name]))
                 elif argument.kind == "float":
                     (self._arguments[slot],) = struct.unpack("q", struct.pack("d", argument.value))
                 else:

@@ -50,6 +50,9 @@ INLINE Dot dot_add(Dot dot, vu codes, vi activations, int quad, int bits) {
     int quads_that_fit = bits <= 4 ? 8 : bits <= 6 ? 128 >> bits : 1;
     if (quad && quad % quads_that_fit == 0) dot = (Dot){dot.wide + widen_pairs(dot.narrow), 0};
     dot.narrow += multiply_pairs(codes, activations, bits);
+#if defined(__x86_64__)
+    __asm__ volatile("" : "+x"(dot.narrow));  // or the compiler reorders the sums, and spills most of them
+#endif
     return dot;
 }
 INLINE vi dot_finish(Dot dot) { return dot.wide + widen_pairs(dot.narrow); }
