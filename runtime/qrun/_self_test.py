@@ -29,7 +29,8 @@ _MAX_BANDS = 1024
 # leaves out: the order of sums, and approximate exponentials and sines.
 _MEDIAN_MARGIN, _MEDIAN_FLOOR = 3, 0.01
 _POSITION_MARGIN, _POSITION_FLOOR = 5, 0.04
-_BAND_MARGIN, _BAND_FLOOR = 5, 0.03
+_BAND_MARGIN, _BAND_FLOOR = 4, 0.03
+_BIAS_MARGIN = 6  # error that all positions share does not average out, and the worst of many bands sees it
 _STEADY_POSITIONS = 32  # medians over fewer are noisy, so their limits widen
 
 
@@ -86,8 +87,9 @@ class Answers:
         widening = max(1, math.sqrt(_STEADY_POSITIONS / len(self.tokens)))
         position = max(_POSITION_MARGIN * noise.position, _POSITION_FLOOR)
         median = max(_MEDIAN_MARGIN * noise.median, _MEDIAN_FLOOR)
-        bands = np.maximum(_BAND_MARGIN * np.maximum(noise.bands, _median(noise.bands)), _BAND_FLOOR)
-        return Errors(min(widening * median, position), position, widening * bands)
+        bias = np.sqrt(np.square(self.noise[target].mean(axis=0)).mean())
+        bands = _BAND_MARGIN * np.maximum(noise.bands, _median(noise.bands)) + _BIAS_MARGIN * bias
+        return Errors(min(widening * median, position), position, widening * np.maximum(bands, _BAND_FLOOR))
 
     def errors(self, logits: Floats) -> Errors:
         return Errors.of(_deviations(_band_sums(logits, self.signs), self.sums))
