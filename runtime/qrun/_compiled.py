@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -81,7 +82,9 @@ def _compile(arguments: list[str]) -> None:
     with subprocess.Popen([*_PYTHON, "-m", "qcompile", *arguments], stdin=subprocess.DEVNULL, stdout=2) as compiler:
         try:
             status = compiler.wait()
-        except BaseException:
+        except BaseException as stop:
+            with suppress(subprocess.TimeoutExpired):  # a terminal's Ctrl-C reaches it too; let it clear up
+                compiler.wait(2 if isinstance(stop, KeyboardInterrupt) else 0)
             compiler.terminate()
             compiler.wait()
             raise

@@ -17,8 +17,8 @@ from qrun._text.reply import Reply
 
 def check(artifact: Artifact, options: Options) -> None:
     artifact.verify()
-    click.echo(f"Files: all {len(artifact.manifest['files'])} match their hashes.")
     with Engine(artifact, options) as engine:
+        click.echo(f"Files: all {len(artifact.manifest['files'])} match their hashes.")
         click.echo(f"Self-test: passed on {engine._runner.device.description}: {engine._self_test}.")
 
 

@@ -70,7 +70,7 @@ def read_call(body: bytes, chat: bool, codec: Codec, engine: Ready) -> Call:
     choose_sampling(codec.settings.generation, *knobs)  # refuse bad values before the work of tokenizing
 
     requests = []
-    for prompt in [_chat_prompt(fields, codec)] if chat else _prompts(fields, codec):
+    for prompt in (_chat_prompts if chat else _plain_prompts)(fields, codec, engine.context):
         name = "messages" if chat else "prompt"
         room = room_for_reply(len(prompt), engine.context, name, limits[0] if limits else 1)
         max_tokens = limits[0] if limits else room if chat else min(room, COMPLETION_TOKENS)
@@ -110,11 +110,11 @@ def _take(fields: dict[str, Any], name: str, kind: type) -> Any:
     return value
 
 
-def _chat_prompt(fields: dict[str, Any], codec: Codec) -> list[int]:
-    return codec.encode_chat(fields.pop("messages", None), _take(fields, "chat_template_kwargs", dict))
+def _chat_prompts(fields: dict[str, Any], codec: Codec, context: int) -> list[list[Any]]:
+    return [codec.encode_chat(fields.pop("messages", None), _take(fields, "chat_template_kwargs", dict), context)]
 
 
-def _prompts(fields: dict[str, Any], codec: Codec) -> list[list[Any]]:
+def _plain_prompts(fields: dict[str, Any], codec: Codec, context: int) -> list[list[Any]]:
     prompt = fields.pop("prompt", None)
     several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
     prompts = prompt if several else [prompt]
@@ -122,4 +122,4 @@ def _prompts(fields: dict[str, Any], codec: Codec) -> list[list[Any]]:
         raise BadValue("prompt must be a string, a list of token ids, or a list of either.", "prompt")
     if len(prompts) > MOST_PROMPTS:
         raise BadValue(f"prompt lists {len(prompts)} prompts. Send at most {MOST_PROMPTS} at a time.", "prompt")
-    return [codec.encode_raw(each) if isinstance(each, str) else each for each in prompts]
+    return [codec.encode_raw(each, context) if isinstance(each, str) else each for each in prompts]

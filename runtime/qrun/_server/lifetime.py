@@ -2,18 +2,20 @@
 
 import asyncio
 import gc
+import logging
 import signal
 import socket
 import time
 from collections.abc import Callable
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from qrun._errors import RunError
 from qrun._server.errors import ApiError
 from qrun._server.link import EngineLink
 from qrun._server.routes import SHUTTING_DOWN, Identity, Routes, log
-from qrun._server.worker import Worker
+from qrun._server.worker import STOP_SIGNALS, Worker
 from qrun._text.codec import Codec
 
 DRAIN_SECONDS = 25  # under the 30 that Kubernetes allows
@@ -32,14 +34,16 @@ async def serve_until_stopped(listener: socket.socket, worker: Worker, codec: Co
             changed.clear()
             await changed.wait()
 
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         loop.add_signal_handler(number, note, number)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     link = EngineLink(changed.set)
     transport, _ = await loop.create_connection(lambda: link, sock=worker.connection)
     await until(lambda: link.ready or link.lost or signals)
     if engine := link.ready:
         routes = Routes(link, engine, codec, identity)
-        server = web.Server(routes.handle, handler_cancellation=True, access_log=None)
+        log.addFilter(_without_clients_tracebacks)
+        server = web.Server(routes.handle, handler_cancellation=True, access_log=None, logger=log)
         runner = web.ServerRunner(server, shutdown_timeout=1)
         await runner.setup()
         await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
@@ -65,6 +69,14 @@ async def serve_until_stopped(listener: socket.socket, worker: Worker, codec: Co
     ending = worker.end(patience=5 if engine or failed else 0)
     if failed:
         raise RunError(link.failure or f"The engine process {ending}. If memory ran out, lower --max-model-len.")
+
+
+def _without_clients_tracebacks(record: logging.LogRecord) -> bool:
+    """aiohttp logs a traceback for malformed HTTP, such as a client that speaks TLS to this port."""
+    error = record.exc_info and record.exc_info[1]
+    if isinstance(error, HttpProcessingError | web.RequestPayloadError):
+        record.msg, record.args, record.exc_info = f"Malformed HTTP: {str(error)!r:.200}", (), None
+    return True
 
 
 def _address(listener: socket.socket) -> str:

@@ -1,12 +1,13 @@
 """Start the server. The engine goes first, so that loading weights overlaps this process's own imports."""
 
 import errno
+import signal
 import socket
 
 from qrun._artifact import Artifact
 from qrun._errors import RunError
 from qrun._options import Options
-from qrun._server.worker import Worker
+from qrun._server.worker import STOP_SIGNALS, Worker
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -24,6 +25,8 @@ def listen(host: str, port: int) -> socket.socket:
 def serve(
     artifact: Artifact, options: Options, listener: socket.socket, served_name: str | None, api_key: str | None
 ) -> None:
+    # Until the event loop takes them. An exception from a signal is lost if it lands in a fork or import hook.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     worker = Worker(artifact, options, listener)
     try:
         import asyncio

@@ -20,9 +20,11 @@ from qrun._server.wire import READ_SIZE, Add, Cancel, Failed, Inbox, Ready, fram
 if TYPE_CHECKING:
     from qrun._runner import Runner
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
 
 class Worker:
-    """Forks, so it must be made before this process has threads or touches a GPU."""
+    """Forks, so it must be made before this process has threads or touches a GPU, with STOP_SIGNALS blocked."""
 
     def __init__(self, artifact: Artifact, options: Options, listener: socket.socket) -> None:
         self.connection, theirs = socket.socketpair()
@@ -63,6 +65,7 @@ def _live(artifact: Artifact, options: Options, connection: socket.socket, serve
         # The server decides when to stop, since it may have streams to finish.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, pass_on)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         from qrun._start import start
 
         runner, _ = start(artifact, options)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from qrun._artifact import TOKENIZER, Artifact
 from qrun._errors import RunError
 from qrun._options import BadValue
+from qrun._request import ContextExceeded
 from qrun._text.messages import chat_messages
 from qrun._text.pieces import Pieces
 
@@ -70,11 +71,26 @@ class Codec:
         # Only the batch calls let other threads run meanwhile.
         return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
-    def encode_raw(self, text: str) -> list[int]:
+    def encode_raw(self, text: str, context: int | None = None) -> list[int]:
         """With the BOS that the model wants, unless the text starts with it."""
-        ids, prefix = self.encode(text), self.settings.prefix_ids
+        ids, prefix = self._encode_within(text, context, "prompt"), self.settings.prefix_ids
         return ids if ids[: len(prefix)] == prefix else prefix + ids
 
-    def encode_chat(self, messages: object, variables: Mapping[str, Any] | None = None) -> list[int]:
+    def encode_chat(
+        self, messages: object, variables: Mapping[str, Any] | None = None, context: int | None = None
+    ) -> list[int]:
         """The template alone decides whether there is a BOS, as in transformers."""
-        return self.encode(self._template.render(chat_messages(messages), variables or {}))
+        return self._encode_within(self._template.render(chat_messages(messages), variables or {}), context, "messages")
+
+    def _encode_within(self, text: str, context: int | None, name: str) -> list[int]:
+        """Tokenizing takes 200 bytes a character, so a text is refused as soon as its start is far too long."""
+        size = max(8 * (context or 0), 16 * LONG_TEXT)
+        while context and size < len(text):
+            if len(self.encode(text[:size])) > 2 * context:
+                raise ContextExceeded(
+                    f"This model's maximum context length is {context} tokens, but the prompt has more than twice "
+                    "as many. Shorten the prompt.",
+                    name,
+                )
+            size *= 2
+        return self.encode(text)

@@ -1,0 +1,41 @@
+import pytest
+
+
+@pytest.fixture(scope="package")
+def case(tmp_path_factory):
+    from support import checkpoints
+
+    return checkpoints.safetensors(tmp_path_factory.mktemp("serve") / "tiny")
+
+
+@pytest.fixture(scope="package")
+def artifact(case, tmp_path_factory):
+    import qcompile
+
+    path = tmp_path_factory.mktemp("serve") / "artifact"
+    qcompile.compile(case.path, target="cpu", output=path)
+    return path
+
+
+@pytest.fixture(scope="package")
+def engine(artifact):
+    import qrun
+
+    with qrun.load(artifact, threads=1) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="package")
+def without_template(case, tmp_path_factory):
+    import json
+    import shutil
+
+    import qcompile
+
+    model = shutil.copytree(case.path, tmp_path_factory.mktemp("serve") / "base")
+    settings = json.loads((model / "tokenizer_config.json").read_text())
+    del settings["chat_template"]
+    (model / "tokenizer_config.json").write_text(json.dumps(settings))
+    (model / "generation_config.json").write_text(json.dumps({"do_sample": True, "temperature": 0.7, "top_k": 1}))
+    qcompile.compile(model, target="cpu", output=model.with_name("artifact"))
+    return model.with_name("artifact")
