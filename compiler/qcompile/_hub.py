@@ -30,10 +30,11 @@ def fetch(
     except Exception as error:  # the HTTP library, and so the type of a network error, differs by version
         if isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError | errors.GatedRepoError):
             raise _explain(error, repository, revision) from None
-        if not (snapshot := _cached(repository, revision)):
+        snapshot = _cached(repository, revision)
+        names = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")] if snapshot else []
+        if not snapshot or not (_locate.ggufs(names) or _locate.has_safetensors(names)):
             raise _explain(error, repository, revision) from None
-        names = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
-        path = _select(repository, quant, names, lambda wanted: snapshot, vet)
+        path = _select(f"The cached copy of {repository}", quant, names, lambda wanted: snapshot, vet)
         return path, snapshot.name, [f"Hugging Face could not be reached, so the cached copy of {repository} was used."]
 
     def download_one(name: str) -> Path:
@@ -42,6 +43,8 @@ def fetch(
         return path.parents[name.count("/")]
 
     def download(wanted: list[str]) -> Path:
+        if absent := sorted(set(wanted) - set(names)):
+            raise CompileError(f"{repository} lacks the shard {absent[0]}. Use another copy of the model.")
         try:
             with ThreadPoolExecutor(4) as pool:
                 snapshots = set(pool.map(download_one, wanted))
@@ -53,7 +56,8 @@ def fetch(
         return snapshots.pop()
 
     commits: set[str] = set()
-    path = _select(repository, quant, [file.rfilename for file in info.siblings or []], download, vet)
+    names = [file.rfilename for file in info.siblings or []]
+    path = _select(repository, quant, names, download, vet)
     return path, commits.pop(), []
 
 
@@ -65,7 +69,7 @@ def _select(
     vet: Callable[[Path], None],
 ) -> Path:
     if quant or (_locate.ggufs(names) and not _locate.has_safetensors(names)):
-        remedy = f"Name one by its type, as in {repository}:Q4_0." if _locate.ggufs(names) else f"Leave out :{quant}."
+        remedy = "Name one by its type, as in org/name:Q4_0." if _locate.ggufs(names) else f"Leave out :{quant}."
         first = _locate.choose_gguf(names, quant, repository, remedy)
         return download(shard_names(first)) / first
     if not _locate.has_safetensors(names):
@@ -94,14 +98,11 @@ def _explain(error: Exception, repository: str, revision: str | None) -> Excepti
         return CompileError(f"{repository} is gated. Accept its terms on its Hugging Face page, then {LOG_IN}.")
     if isinstance(error, errors.RevisionNotFoundError):
         return CompileError(f"{repository} has no revision {revision!r}. Give a branch, tag or commit that it has.")
-    if isinstance(error, errors.EntryNotFoundError) and status == 404:
-        return CompileError(f"{repository} lacks one of its model's files: {_first_line(error)} Use another copy.")
+    named = f"{repository} at revision {revision!r}" if revision else repository
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 403, 404):
-        return Unavailable(
-            f"Hugging Face offers no model {repository}. Check the spelling; for a private one, {LOG_IN}."
-        )
+        return Unavailable(f"Hugging Face offers no model {named}. Check the spelling; for a private one, {LOG_IN}.")
     if isinstance(error, errors.OfflineModeIsEnabled):
-        return Unavailable(f"{repository} is not in the Hugging Face cache, and HF_HUB_OFFLINE is set. Unset it.")
+        return Unavailable(f"{named} is not in the Hugging Face cache, and HF_HUB_OFFLINE is set. Unset it.")
     return Unavailable(
         f"Cannot fetch {repository} from Hugging Face ({_first_line(error)}). "
         "Check the network and the free disk space, or pass a local copy."

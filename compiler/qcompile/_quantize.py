@@ -15,7 +15,7 @@ Mode = Literal["int8", "int4"]
 Floats = NDArray[np.float32]
 BITS = {"int8": 8, "int4": 4}
 GROUP = 32
-CHUNK_GROUPS = 2048  # 256 KB of float32, so that the many passes stay in the cache
+CHUNK_GROUPS = 4096  # 512 KB of float32, so that the many passes stay in the cache
 # Where a group's extreme weight may land among the 4-bit levels -8 to 7. A negative entry flips the scale's sign.
 LANDINGS = (8.0, 7.0, 7.5, 8.5, 9.0, -7.0)
 
@@ -53,13 +53,13 @@ def rounded(matrix: Matrix, bits: int) -> Matrix:
         for top in range(0, rows, step):
             chunk = source[top : top + step]
             values = chunk.padded(len(chunk.codes), groups * GROUP).weights().reshape(-1, GROUP)
-            values = np.ascontiguousarray(values.T)  # a group to a column, so that its sums and maxima vectorise
-            if max(values.max(), -values.min()) > 60000 * (half - 2):
+            extremes = _extremes(values)
+            if np.abs(extremes).max() > 60000 * (half - 2):  # its scale would not fit float16
                 raise CompileError(f"{matrix.name} has weights too large for int{bits}. Leave out --quantize.")
-            stored = (_plain_scales(values) if bits == 8 else _searched_scales(values)).astype(np.float16)
+            stored = _covering_scales(extremes) if bits == 8 else _searched_scales(values, extremes).astype(np.float16)
             levels = _levels(values, stored.astype(np.float32), half)
             levels += half
-            codes[top : top + step] = levels.astype(np.uint8).T.reshape(-1, groups * GROUP)
+            codes[top : top + step] = levels.reshape(-1, groups * GROUP)
             scales[top : top + step] = stored.reshape(-1, groups)
         return Block(encoding, codes[:, : matrix.columns], scales)
 
@@ -67,25 +67,32 @@ def rounded(matrix: Matrix, bits: int) -> Matrix:
 
 
 def _levels(values: Floats, scales: Floats, half: int) -> Floats:
-    levels: Floats = values * np.divide(1, scales, out=np.zeros_like(scales), where=np.abs(scales) > 1e-20)
+    levels: Floats = values * np.divide(1, scales, out=np.zeros_like(scales), where=np.abs(scales) > 1e-20)[:, None]
     np.rint(levels, out=levels)
     return np.clip(levels, -half, half - 1, out=levels)
 
 
-def _plain_scales(values: Floats) -> Floats:
-    scales: Floats = np.maximum(values.max(0), -values.min(0)) / 127
+def _extremes(values: Floats) -> Floats:
+    """Each group's weight of the largest magnitude."""
+    places = np.abs(values).view(np.int32).argmax(1)  # magnitudes sort as their bits do, and integers compare faster
+    extremes: Floats = values.reshape(-1)[places + np.arange(0, values.size, GROUP)]
+    return extremes
+
+
+def _covering_scales(extremes: Floats) -> NDArray[np.float16]:
+    """The extreme weight becomes level 127. A subnormal scale is coarse, and goes up a step rather than clip it."""
+    scales = (np.abs(extremes) / 127).astype(np.float16)
+    scales.view(np.uint16)[np.abs(extremes) > 127.5 * scales.astype(np.float32)] += 1
     return scales
 
 
-def _searched_scales(values: Floats) -> Floats:
+def _searched_scales(values: Floats, extremes: Floats) -> Floats:
     """Try each landing, refit the scale to the levels that it gives, and keep the least squared error."""
-    high, low = values.max(0), values.min(0)
-    extreme = np.where(high > -low, high, low)
-    best, best_gain = np.zeros_like(extreme), np.zeros_like(extreme)
+    best, best_gain = np.zeros_like(extremes), np.zeros_like(extremes)
     for landing in LANDINGS:
-        levels = _levels(values, extreme / -landing, 8)
-        overlap = np.einsum("ij,ij->j", levels, values)
-        scales = overlap / np.maximum(np.einsum("ij,ij->j", levels, levels), 1)
+        levels = _levels(values, extremes / -landing, 8)
+        overlap = np.einsum("ij,ij->i", levels, values)
+        scales = overlap / np.maximum(np.einsum("ij,ij->i", levels, levels), 1)
         gain = scales * overlap  # the squared error is the sum of squares less this
         best, best_gain = np.where(gain > best_gain, scales, best), np.maximum(gain, best_gain)
     return best

@@ -26,8 +26,8 @@ class StoredWeights(Weights):
         self._contents = contents
         self._modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in contents.tensors.items():
-            # A part can have dots of its own, as in weight.absmax, so each tensor is filed under every prefix.
-            for dot in re.finditer(r"\.", name[:256]):
+            # A part can have dots of its own, as in weight.absmax, so a tensor is filed under three prefixes.
+            for dot in list(re.finditer(r"\.", name[:1024]))[-3:]:
                 self._modules[name[: dot.start()]][name[dot.end() :]] = tensor
         self._matrices: dict[str, Matrix] = {}
         self._used: set[str] = set()

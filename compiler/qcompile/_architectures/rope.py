@@ -16,8 +16,6 @@ def frequencies(model: Builder, head_size: int) -> Vector:
     if rope.number("partial_rotary_factor", 1) != 1 or config.integer("rotary_dim", head_size) != head_size:
         raise config.unsupported("a partial rope (partial_rotary_factor, rotary_dim)", "a rope over the whole head")
     result = rope.number("rope_theta", 10000, least=1) ** -(np.arange(0, head_size, 2) / head_size)
-    if "factor" in rope and "rope_type" not in rope:
-        raise CompileError(f"{config.origin}: the rope has a factor but no rope_type. Add the type that it needs.")
     match rope.text("rope_type", "default"):
         case "default":
             pass
@@ -47,5 +45,7 @@ def _settings(config: Settings) -> Settings:
         section = config.section(name).values
         if any(isinstance(value, dict) for value in section.values()):
             raise config.unsupported(f"{name} for each type of layer", "one rope for all layers")
+        if "factor" in section and not section.keys() & {"rope_type", "type"}:
+            raise CompileError(f"{config.origin}: {name} has a factor but no rope_type. Add the type that it needs.")
         values |= ({"rope_type": section["type"]} if "type" in section else {}) | section
     return Settings(values, config.origin)

@@ -55,10 +55,11 @@ CONFIG_KEYS = {
 }
 # These have no default in GGUF, and one borrowed from transformers would be a guess.
 REQUIRED_KEYS = ("context_length", "block_count", "attention.head_count", "attention.layer_norm_rms_epsilon")
-# The tensors' shapes settle the first two. The rest only describe the model.
-IDLE_KEYS = {"attention.value_length", "expert_used_count", "pooling_type"}
-IDLE_KEYS |= {"rope.scaling.original_context_length", "rope.scaling.finetuned"}
-ROPE_KEYS = {"rope.scaling.type", "rope.scaling.factor", "rope.scale_linear", "rope.scaling.attn_factor"}
+# Keys that are read elsewhere, shown by the tensors' shapes, or idle unless experts or YaRN are switched on.
+OTHER_KEYS = re.compile(
+    r"rope\.(scale_linear|scaling\.(type|factor|attn_factor|original_context_length|finetuned|yarn_\w+))"
+    r"|attention\.(value_length|layer_norm_epsilon)|expert_\w+|pooling_type"
+)
 
 
 def read(path: Path, vet: Callable[[Settings], object]) -> tuple[Contents, Settings]:
@@ -71,14 +72,18 @@ def read(path: Path, vet: Callable[[Settings], object]) -> tuple[Contents, Setti
     for tensor in stored:
         if tensors.setdefault(_canonical(tensor.name), tensor) is not tensor:
             raise tensor.file.damaged(f"it has two tensors named {tensor.name}")
-    config, notes = _config(metadata, architecture)
+    prefix = f"{architecture}."
+    stated = {key.removeprefix(prefix): value for key, value in metadata.values.items() if key.startswith(prefix)}
+    config = _config(Settings(stated, metadata.origin), architecture)
     vet(Settings(config, metadata.origin))
     for key in REQUIRED_KEYS:
-        metadata.number(f"{architecture}.{key}")
+        metadata.number(prefix + key)
+    if unknown := [key for key in stated if key not in CONFIG_KEYS and not OTHER_KEYS.fullmatch(key)]:
+        raise metadata.unsupported(f"the key {prefix}{unknown[0][:100]}", "no such option")
     config["tie_word_embeddings"] = "lm_head.weight" not in tensors
     if architecture in PAIRED_ROPE:
-        _unpair(tensors, metadata.integer(f"{architecture}.attention.head_count"))
-    contents = Contents("gguf", files, Settings(config, metadata.origin), tensors, Settings({}, metadata.origin), notes)
+        _unpair(tensors, metadata.integer(prefix + "attention.head_count"))
+    contents = Contents("gguf", files, Settings(config, metadata.origin), tensors, Settings({}, metadata.origin))
     return contents, metadata
 
 
@@ -89,11 +94,9 @@ def _canonical(name: str) -> str:
     return f"{MODULES[module]}.{part}" if module in MODULES else name
 
 
-def _config(metadata: Settings, architecture: str) -> tuple[dict[str, Any], list[str]]:
-    prefix = f"{architecture}."
-    stated = {key.removeprefix(prefix): value for key, value in metadata.values.items() if key.startswith(prefix)}
-    own = Settings(stated, metadata.origin)
-    config = {CONFIG_KEYS[key]: value for key, value in own.values.items() if key in CONFIG_KEYS}
+def _config(own: Settings, architecture: str) -> dict[str, Any]:
+    stated = own.values
+    config = {CONFIG_KEYS[key]: value for key, value in stated.items() if key in CONFIG_KEYS}
     config["model_type"] = architecture
     config.setdefault("num_key_value_heads", config.get("num_attention_heads"))
     if config.get("sliding_window") == 0:
@@ -106,8 +109,7 @@ def _config(metadata: Settings, architecture: str) -> tuple[dict[str, Any], list
         "factor": stated.get("rope.scaling.factor") or stated.get("rope.scale_linear") or 1,
         "attention_factor": stated.get("rope.scaling.attn_factor"),
     }
-    unknown = sorted(own.values.keys() - CONFIG_KEYS.keys() - IDLE_KEYS - ROPE_KEYS)
-    return config, [f"Unknown GGUF keys were not used: {', '.join(prefix + key for key in unknown)}."] * bool(unknown)
+    return config
 
 
 def _unpair(tensors: dict[str, Tensor], heads: int) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from qcompile._containers import Contents
-from qcompile._containers.tensor import File, Tensor, shard_names
+from qcompile._containers.tensor import MAX_TENSORS, File, Tensor, shard_names
 from qcompile._errors import CompileError
 from qcompile._json import Settings, read_json
 
@@ -75,6 +75,9 @@ def quantization(config: Settings, folder: Path) -> Settings:
         return Settings(config.section("quantization").values | {"quant_method": "mlx"}, config.origin)
     for name, method in SIDE_FILES.items():
         if side := Settings(read_json(folder / name, optional=True), str(folder / name)).values:
+            layout = stated.values.get("checkpoint_format")
+            if layout and side.get("checkpoint_format", layout) != layout:
+                raise CompileError(f"{folder / name} and {CONFIG} differ on checkpoint_format. Correct the wrong one.")
             origin = config.origin if stated.values else str(folder / name)
             return Settings({"quant_method": method} | side | stated.values, origin)
     return stated
@@ -89,6 +92,8 @@ def _read_header(file: File) -> list[Tensor]:
         header = json.loads(file.read(8, size).tobytes())
     except (ValueError, RecursionError):
         raise file.damaged("its header is not valid JSON") from None
+    if len(header) > MAX_TENSORS:
+        raise file.damaged(f"it claims {len(header):,} tensors, and the limit is {MAX_TENSORS:,}")
     tensors = [_tensor(file, 8 + size, name, entry) for name, entry in header.items() if name != "__metadata__"]
     end = 0
     for tensor in sorted(tensors, key=lambda tensor: (tensor.start, tensor.size)):

@@ -28,14 +28,25 @@ def shard_names(name: str) -> list[str]:
     return [f"{match['stem']}-{number:05}-of-{match['count']}{match['suffix']}" for number in numbers]
 
 
+def _retain_freed_blocks() -> None:
+    """glibc keeps freed memory up to twice the largest array freed so far, if that was under 32 MB.
+
+    Otherwise it hands each block of rows back to the system, and the page faults take longer than the unpacking.
+    """
+    np.empty(31 << 20, np.uint8)
+
+
 class File:
     """An open file that any thread may read."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        _retain_freed_blocks()
         try:
-            if not path.is_file():
+            if not path.exists():
                 raise CompileError(f"{path} is missing. Download every file of the model into that folder.")
+            if not path.is_file():
+                raise CompileError(f"{path} is not a regular file. Save the model to disk first.")
             self.descriptor = os.open(path, os.O_RDONLY)
         except OSError as error:
             raise CompileError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
@@ -92,6 +103,8 @@ class Tensor:
     def columns(self, start: int, stop: int, dtype: np.dtype[np.generic]) -> Array:
         """A strided view of these columns of a matrix."""
         assert self.order is None
+        if os.fstat(self.file.descriptor).st_size < self.file.size:  # touching a lost page would kill the process
+            raise self.file.damaged("it became shorter during the build")
         return _mapped(self).view(dtype).reshape(self.shape)[:, start:stop]
 
     def whole(self, dtype: np.dtype[np.generic]) -> Array:

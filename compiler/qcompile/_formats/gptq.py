@@ -11,7 +11,9 @@ from qcompile_kernels.encoding import STORAGE, Array, Block, Encoding
 SUPPORTED = "4-bit GPTQ without act-order"
 METHODS = ("gptq",)
 WORD = np.dtype("<u4")
-ZERO_BIAS = {"gptq": 1, "gptq_v2": 0}  # version 1 stores each zero point less one
+CHUNK = 1 << 18  # a temporary of this size stays in the cache
+# Version 1 stores each zero point less one. It subtracts from whole words, so a zero point of 0 borrows from the next.
+ZERO_BIAS = {"gptq": 0x11111111, "gptq_v2": 0}
 
 
 def read(module: Module) -> Matrix | None:
@@ -27,7 +29,10 @@ def read(module: Module) -> Matrix | None:
     zeros.expect(("I32",), (groups, -(-rows // 8)))
     if groups > 1 and group % 16:
         raise unsupported(f"{packed} has a group size of {group}, not a multiple of 16, which")
-    symmetric = bool((_nibbles(zeros.whole(WORD))[:, :rows] == 8 - bias).all())
+    stored = _nibbles(zeros.whole(WORD))[:, :rows]
+    # Some symmetric files name the wrong version. Their zero point is 8 all the same.
+    eights = (7, 8) if module.quantization.flag("sym") else (8 - bias % 16,)
+    symmetric = any((stored == eight).all() for eight in eights)
     scale = FLOATS[scales.dtype]
     encoding = Encoding("int", 4, -(-group // 16) * 16, scale, "none" if symmetric else "zero")
 
@@ -36,9 +41,8 @@ def read(module: Module) -> Matrix | None:
         scales.require_finite(factors, scale, "scales")
         points = None
         if not symmetric:
-            fields = _nibbles(zeros.columns(start // 8, -(-stop // 8), WORD).copy())
-            # Version 1 can only store a zero point of 0 by wrapping it to 15.
-            points = _transposed((fields[:, start % 8 : start % 8 + stop - start] + bias) & 15)
+            fields = _nibbles(zeros.columns(start // 8, -(-stop // 8), WORD) + np.uint32(bias))
+            points = _transposed(fields[:, start % 8 : start % 8 + stop - start])
         return Block(encoding, _nibbles(_transposed(packed.columns(start, stop, WORD))), factors, points)
 
     return Matrix(module.name, rows, columns, encoding, read_rows)
@@ -75,16 +79,19 @@ def _group(module: Module, words: int) -> int:
 
 
 def _transposed(array: Array) -> Array:
-    """A contiguous transpose, in strips whose rows all stay in the first-level cache."""
-    result = np.empty(array.shape[::-1], array.dtype)
-    for top in range(0, len(array), 32):
-        result[:, top : top + 32] = array[top : top + 32].T
-    return result
+    """Rows that lie a multiple of 4 KB apart evict each other from the cache, so copy them to an odd pitch first."""
+    rows, columns = array.shape
+    staged = np.empty((rows, columns // 32 * 32 + 48), array.dtype)[:, :columns]
+    staged[:] = array
+    return staged.T.copy()
 
 
 def _nibbles(words: Array) -> NDArray[np.uint8]:
     """Each row's 4-bit fields, lowest first."""
     pairs: Array = words.view(np.uint8).astype("<u2")
-    pairs |= pairs << 4
-    pairs &= 0x0F0F
+    flat = pairs.reshape(-1)
+    for start in range(0, len(flat), CHUNK):
+        part = flat[start : start + CHUNK]
+        part |= part << 4
+        part &= 0x0F0F
     return pairs.view(np.uint8)

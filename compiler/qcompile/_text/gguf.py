@@ -1,6 +1,7 @@
 """Text assets from GGUF metadata: a tokenizer.json that gives the ids that llama.cpp gives."""
 
 import json
+import re
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -53,6 +54,9 @@ def read(metadata: Settings, vocabulary: int) -> Text:
         for number, token in enumerate(tokens)
         if token and types[number] in (UNKNOWN, CONTROL, USER_DEFINED)
     ]
+    if re.search("phi-?3", metadata.text("general.name", ""), re.IGNORECASE):
+        for entry in added:  # no key says that Phi-3's markers swallow the space after them: llama.cpp goes by name
+            entry["rstrip"] = entry["content"] not in ("<unk>", "<s>", "<|endoftext|>")
     tokenizer = json.dumps({"version": "1.0", "added_tokens": added, **parts}, ensure_ascii=False)
     with tokenizer_errors(metadata.origin):
         Tokenizer.from_str(tokenizer)
