@@ -174,6 +174,11 @@ def test_an_unknown_architecture_is_refused(stages):
         lower(stages, "riscv64")
 
 
+def test_a_head_too_large_for_the_stack_is_refused(stages):
+    with pytest.raises(CompileError, match="head sizes up to 2048"):
+        lower([stages[0], replace(stages[1], head_size=1 << 16), *stages[2:]])
+
+
 def test_builds_are_reproducible(stages, image):
     for source in lower(stages).sources[-2:]:
         assert zig.build(source).image == (image.kernels / source.file).read_bytes()

@@ -21,7 +21,7 @@ from qcompile._stages import (
     Stage,
 )
 from qcompile._targets.lowered import Lowered, Weights
-from qcompile_kernels.cpu.attention import PAGE_TOKENS, AttentionShape
+from qcompile_kernels.cpu.attention import LARGEST_HEAD, PAGE_TOKENS, AttentionShape
 from qcompile_kernels.cpu.layout import NAME, PANEL, Layout, round_up
 from qcompile_kernels.cpu.library import EPILOGUES, MACHINES, POOL_FILE, PROJECT_RUN, ROW_RUN, Library, rounded_bytes
 from qcompile_kernels.source import Binary
@@ -34,7 +34,7 @@ def lower(stages: Sequence[Stage], machine: str | None = None) -> Lowered:
     """`machine` is the architecture to build for; the default is this one's."""
     machine = machine or platform.machine()
     if machine not in MACHINES:
-        raise CompileError(f"the cpu target builds on Linux for {' and '.join(MACHINES)}, and this is {machine}")
+        raise CompileError(f"The cpu target needs Linux on {' or '.join(MACHINES)}, and this machine is {machine}.")
     builder = _Builder()
     for stage in stages:
         builder.add(stage)
@@ -121,7 +121,7 @@ class _Builder:
     def _norm(self, stage: NormStage) -> None:
         output, scaling = stage.output, stage.scaling
         if len(scaling.weight) != output.width:
-            raise CompileError("the cpu target norms whole rows and attention heads, but not other slices")
+            raise CompileError("The cpu target norms whole rows and attention heads, but not other slices.")
         picked = _NULL if output.rows == stage.source.rows else _input("output_rows")
         self._launch(
             "norm",
@@ -171,6 +171,8 @@ class _Builder:
 
     def _attend(self, stage: AttendStage) -> None:
         output, source = stage.output, stage.source
+        if stage.head_size > LARGEST_HEAD:
+            raise CompileError(f"The cpu target takes head sizes up to {LARGEST_HEAD}, not {stage.head_size}.")
         shape = AttentionShape(stage.heads, stage.kv_heads, stage.head_size, len(stage.frequencies), stage.cache_dtype)
         turns, cache = self._turns(stage), Argument("cache", "kv", len(self.attentions))
         self.attentions.append(shape)

@@ -6,6 +6,7 @@ from qcompile_kernels.cpu.layout import round_up
 from qcompile_kernels.encoding import STORAGE, Float
 
 PAGE_TOKENS = 16  # the lanes of the widest vector
+LARGEST_HEAD = 2048  # a task keeps about a hundred float32 heads on its thread's stack
 
 
 @dataclass(frozen=True)

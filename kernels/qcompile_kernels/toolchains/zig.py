@@ -12,7 +12,7 @@ from qcompile_kernels.source import Binary, Source, ToolchainError
 # Nothing is linked in. So a library loads under any C library, and zig need not first build its own stubs and
 # compiler runtime, which takes six seconds with a cold cache. `-z defs` makes a stray call a build error.
 _OPTIONS = ("-shared", "-fPIC", "-ffreestanding", "-nostdlib", "-fno-stack-protector", "-s", "-Wl,-z,defs")
-_MISSING = "the cpu target needs the ziglang package; install it with `pip install ziglang`"
+_MISSING = "The cpu target needs the ziglang package. Install it with `pip install ziglang`."
 
 
 def version() -> str:
@@ -37,7 +37,7 @@ def build(source: Source) -> Binary:
         try:
             result = subprocess.run(command, cwd=folder, env=environment, capture_output=True)
         except OSError as error:
-            raise ToolchainError(f"cannot run {zig}: {error.strerror}; reinstall the ziglang package") from None
+            raise ToolchainError(f"Cannot run {zig}: {error.strerror}. Reinstall the ziglang package.") from None
         if result.returncode:
             raise ToolchainError(result.stderr.decode(errors="replace"))
         return Binary((folder / "library.so").read_bytes())

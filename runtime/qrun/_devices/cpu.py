@@ -30,14 +30,14 @@ class CpuDevice:
         plan = self._plan = image.plan
         threads = usable_cores() if limits.threads is None else limits.threads
         if not 1 <= threads <= MOST_THREADS:
-            raise RunError(f"the number of threads must be from 1 to {MOST_THREADS}, not {threads}")
+            raise RunError(f"--threads must be from 1 to {MOST_THREADS}, not {threads}.")
         library = cache(lambda file: open_library(image.kernels / file))
         pool_library = library(plan.kernels["pool"].file)
         built = {name.partition("@")[2] for name in plan.kernels}
         self.instruction_sets = [name for name in instruction_sets(pool_library) if name in built]
         chosen = instructions or self.instruction_sets[0]
         if chosen not in self.instruction_sets:
-            raise RunError(f"this processor cannot run {chosen} kernels; it runs {', '.join(self.instruction_sets)}")
+            raise RunError(f"This processor cannot run {chosen} kernels. It runs {', '.join(self.instruction_sets)}.")
         self.description = f"CPU ({chosen}, {threads} thread{'s' * (threads > 1)})"
 
         weights = _map_weights(image)
@@ -74,7 +74,7 @@ class CpuDevice:
                     return caches[int(argument.value)].ctypes.data
                 case "input":
                     return self._inputs[argument.name].ctypes.data
-            raise RunError(f"this qrun cannot pass a {argument.kind} on the CPU; upgrade it")
+            raise RunError(f"This qrun cannot pass a {argument.kind} on the CPU. Upgrade it.")
 
         self._program = Program(plan.programs["text"], kernel, address)
         self._mapped = [weights, *caches]
@@ -86,7 +86,7 @@ class CpuDevice:
     def submit(self, step: Step) -> None:
         with self._running:
             if not self._stop.alive:
-                raise RunError("the device is closed")
+                raise RunError("The device is closed.")
             self._check(step)
             for name, array in self._inputs.items():
                 values = getattr(step, name)
@@ -113,10 +113,8 @@ class CpuDevice:
     def _check(self, step: Step) -> None:
         """The kernels trust their indices, so a wrong one must stop here."""
         for name, array in self._inputs.items():
-            if len(getattr(step, name)) > len(array):
-                raise RunError(
-                    f"a step has {len(getattr(step, name))} {name}, and the device has room for {len(array)}"
-                )
+            if (size := len(getattr(step, name))) > len(array):
+                raise RunError(f"A step has {size} {name}, and the device has room for {len(array)}.")
         page_tokens = self._plan.caches["kv"].page_tokens
         for name, values, stop in (
             ("token id", step.tokens, self._plan.vocabulary),
@@ -127,7 +125,7 @@ class CpuDevice:
         ):
             numbers = values.tolist()  # far quicker than NumPy on the few values of a decode step
             if numbers and not 0 <= min(numbers) <= max(numbers) < stop:
-                raise RunError(f"a step names a {name} outside 0 to {stop - 1}")
+                raise RunError(f"A step's {name} lies outside 0 to {stop - 1}.")
 
 
 def _map_weights(image: Image) -> NDArray[np.uint8]:
@@ -135,7 +133,7 @@ def _map_weights(image: Image) -> NDArray[np.uint8]:
         with image.weights.open("rb") as file:
             memory = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
     except (OSError, ValueError) as error:
-        raise RunError(f"cannot map {image.weights} ({error}); copy the artifact afresh") from None
+        raise RunError(f"Cannot map {image.weights}: {error}. Copy the artifact afresh.") from None
     if image.data_start + max(stop for _, stop in image.tensors.values()) > len(memory):
-        raise RunError(f"{image.weights} is cut short; copy the artifact afresh, or compile the model again")
+        raise RunError(f"{image.weights} is cut short. Copy the artifact afresh, or compile the model again.")
     return np.frombuffer(memory, np.uint8)

@@ -28,7 +28,7 @@ def reserve(size: int) -> NDArray[np.uint8]:
         memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
     except (OSError, OverflowError):
         raise RunError(
-            f"cannot reserve {size / 1e9:.1f} GB of memory; lower --max-model-len or --max-num-seqs"
+            f"Cannot reserve {size / 1e9:.1f} GB of memory. Lower --max-model-len or --max-num-seqs."
         ) from None
     return np.frombuffer(memory, np.uint8)
 
@@ -39,12 +39,14 @@ def open_library(path: Path) -> ctypes.CDLL:
             machine = _ELF_MACHINES.get(int.from_bytes(file.read(20)[18:], "little"))
         if machine and (sys.platform, platform.machine()) != ("linux", machine):
             raise RunError(
-                f"this artifact's cpu kernels are for Linux on {machine}, and this is {platform.system()} on "
-                f"{platform.machine()}; compile the model again on a Linux machine of the kind that will run it"
+                f"This artifact's cpu kernels are for Linux on {machine}, and this is {platform.system()} on "
+                f"{platform.machine()}. Compile the model again on a Linux machine of the kind that will run it."
             )
         return ctypes.CDLL(_loader_name(path.resolve()))
     except OSError as error:
-        raise RunError(f"cannot load {path} ({error}); compile the model again, or copy the artifact afresh") from None
+        raise RunError(
+            f"Cannot load {path}: {error}. Copy the artifact afresh, to a disk that allows programs."
+        ) from None
 
 
 def _loader_name(path: Path) -> str:
@@ -66,7 +68,7 @@ class Program:
         records, patches = [], []
         for launch in launches:
             if launch.when or len(launch.grid) > 2:
-                raise RunError(f"this qrun cannot launch {launch.kernel} on the CPU; upgrade it")
+                raise RunError(f"This qrun cannot launch {launch.kernel} on the CPU. Upgrade it.")
             extents = (*launch.grid, Extent(), Extent())[:2]
             grid = (number for extent in extents for number in (extent.size, extent.per, count_at[extent.by]))
             records.append((kernel(launch.kernel), base + 8 * slot, *grid))
@@ -102,7 +104,7 @@ class Pool:
                 self._workers.append(worker)
         except RuntimeError:
             self.stop()
-            raise RunError(f"cannot start {threads} threads; ask for fewer") from None
+            raise RunError(f"Cannot start {threads} threads. Lower --threads.") from None
 
     def _work(self, index: int) -> None:
         self._library.pool_work(self._address, self._threads, index)
