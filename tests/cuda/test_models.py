@@ -48,17 +48,23 @@ def test_logits_match_transformers(make, limit, drivers, tmp_path):
     assert all(driver.replays for driver in drivers)
 
 
+def clear_reply(case, prompt):
+    """The prompt and the oracle's greedy reply, unless rounding could decide one of its tokens."""
+    reply = []
+    for _ in range(8):
+        second, best = np.argsort(logits := case.oracle(prompt + reply)[-1])[-2:]
+        if logits[best] - logits[second] < 0.02 or best >= checkpoints.BOS:
+            return None
+        reply.append(int(best))
+    return prompt, reply
+
+
 def test_generation_feeds_tokens_back_on_the_device(drivers, tmp_path):
     case = checkpoints.gptq(tmp_path / "model", sym=False)
-    prompt = case.tokens[3:23]
-    tokens = list(prompt)
-    for _ in range(8):
-        second, best = np.argsort(logits := case.oracle(tokens)[-1])[-2:]
-        assert logits[best] - logits[second] > 0.01, "a near-tie: choose another prompt"
-        tokens.append(int(best))
+    prompt, want = next(pair for start in range(28) if (pair := clear_reply(case, case.tokens[start : start + 20])))
     with qrun.load(compile_for_hopper(case, tmp_path), device="cuda", max_num_seqs=4) as engine:
         reply = engine.generate(prompt, max_tokens=8, temperature=0)
-    assert reply == checkpoints.tokenizer().decode(tokens[20:])
+    assert reply == checkpoints.tokenizer().decode(want)
 
 
 @pytest.mark.skipif(cuda_driver.capabilities()[:1] != [90], reason="needs a Hopper GPU")

@@ -62,7 +62,6 @@ inline int exchange(int value, int lane_mask) { return from_all_lanes(value)[thr
 inline u8* dynamic_shared() { return shared_bytes; }
 inline void let_next_kernel_start() {}
 inline void wait_for_previous_kernel() { waited = 1; }
-inline u64 streaming_policy() { return 0; }
 inline void prefetch_to_l2(const void*) {}
 inline void add_in_place(float* to, float value) { *to += value; }
 inline u32 mask_or(u32 value, u32 mask, u32 bits) { return (value & mask) | bits; }
@@ -74,7 +73,7 @@ struct CopyQueue {
 };
 inline CopyQueue copy_queues[1024];
 
-inline void copy_async_16(void* to, const void* from, u64) {
+inline void copy_async_16(void* to, const void* from) {
   CopyQueue& queue = copy_queues[threadIdx.x];
   queue.copies[queue.issued++ % 256] = {(uint4*)to, *(const uint4*)from, queue.groups};
   *(uint4*)to = {~0u, ~0u, ~0u, ~0u};

@@ -21,16 +21,9 @@ DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-// Weights are read once a step, so they should be the first to leave L2.
-DEVICE u64 streaming_policy() {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-
-DEVICE void copy_async_16(void* to, const void* from, u64 policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
-               ::"r"(shared_address(to)), "l"(from), "l"(policy) : "memory");
+// No L2 cache hint: given one, NVRTC 12.9 can emit an illegal instruction here.
+DEVICE void copy_async_16(void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
 template <int PENDING>
