@@ -16,25 +16,24 @@ from pathlib import Path
 import click
 
 SAMPLE_SECONDS = 0.02
-
-
-def private_bytes(process: int) -> int:
-    """Anonymous memory, resident or swapped. Mapped files are left out: the system can drop them at any time."""
-    status = Path(f"/proc/{process}/status").read_text()
-    return 1024 * sum(int(size) for size in re.findall(r"^(?:RssAnon|RssShmem|VmSwap):\s+(\d+) kB", status, re.M))
+MEASURES = {
+    "peak_private_gigabytes": "RssAnon|RssShmem|VmSwap",  # some sandboxes do not report these
+    "peak_resident_gigabytes": "VmRSS",  # with mapped files, which the system can drop at any time
+}
 
 
 def whole_compile(arguments: list[str]) -> dict[str, float]:
-    start, peak = time.perf_counter(), 0
+    start, peaks = time.perf_counter(), dict.fromkeys(MEASURES, 0.0)
     with subprocess.Popen([sys.executable, "-m", "qcompile", *arguments]) as compiler:
         while compiler.poll() is None:
-            peak = max(peak, private_bytes(compiler.pid))
+            status = Path(f"/proc/{compiler.pid}/status").read_text()
+            for name, fields in MEASURES.items():
+                sizes = re.findall(rf"^(?:{fields}):\s+(\d+) kB", status, re.MULTILINE)
+                peaks[name] = max(peaks[name], 1024 * sum(map(int, sizes)) / 1e9)
             time.sleep(SAMPLE_SECONDS)
     if compiler.returncode:
         sys.exit(compiler.returncode)
-    if not peak:
-        raise click.ClickException("This system's /proc does not report private memory.")
-    return {"wall_seconds": time.perf_counter() - start, "peak_private_gigabytes": peak / 1e9}
+    return {"wall_seconds": time.perf_counter() - start} | {name: peak for name, peak in peaks.items() if peak}
 
 
 def kernels_alone(model: str, target: str | None, dtype: str, quantize: str | None) -> dict[str, float]:
@@ -79,7 +78,7 @@ def main(
             flags = {"target": target, "dtype": dtype, "quantize": quantize, "output": output or f"{scratch}/artifact"}
             result = whole_compile([model, *(f"--{flag}={value}" for flag, value in flags.items() if value)])
     result["cores"] = len(os.sched_getaffinity(0))
-    lines = (f"{name.replace('_', ' '):24}{value:.4g}" for name, value in result.items())
+    lines = (f"{name.replace('_', ' '):26}{value:.4g}" for name, value in result.items())
     click.echo(json.dumps(result) if as_json else "\n".join(lines))
 
 

@@ -14,7 +14,7 @@ from qcompile._progress import Progress
 from qcompile._stages import Stage
 from qcompile._targets.lowered import Lowered, Packed
 from qcompile._threads import thread_pool
-from qcompile_kernels.build import build
+from qcompile_kernels.build import build, toolchain_version
 from qcompile_kernels.encoding import Float
 from qcompile_kernels.source import Binary, Source, ToolchainError
 
@@ -47,6 +47,15 @@ def weights_files(programs: Iterable[Program]) -> dict[str, dict[str, Packed]]:
     return files
 
 
+def toolchains(programs: Iterable[Program]) -> dict[str, str]:
+    """The version of each one that the programs need."""
+    names = sorted({source.toolchain for program in programs for source in program.lowered.sources})
+    try:
+        return {name: toolchain_version(name) for name in names}
+    except ToolchainError as error:
+        raise CompileError(str(error)) from error
+
+
 def build_kernels(
     programs: Sequence[Program], progress: Progress, built: Binaries | None = None, stop: threading.Event | None = None
 ) -> Binaries:
@@ -74,6 +83,7 @@ def build_kernels(
 @contextmanager
 def building_kernels(programs: Sequence[Program], progress: Progress) -> Iterator[Future[Binaries]]:
     """`build_kernels` in the background. Leaving early stops it after the sources in hand."""
+    toolchains(programs)  # a missing one is reported now, not after the caller's own work
     stop = threading.Event()
     with thread_pool(1) as pool:
         try:

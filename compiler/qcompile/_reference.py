@@ -115,6 +115,7 @@ class _Evaluator:
         outputs = torch.empty(len(inputs), matrix.rows, dtype=torch.float32)
 
         def multiply(span: tuple[int, int]) -> float:
+            torch.get_num_threads()  # a new thread takes up torch's limit only when asked for it
             with np.errstate(all="ignore"):  # a damaged weight is reported by name, below
                 weights = _tensor(matrix.read(*span).weights())
             outputs[:, slice(*span)] = inputs @ weights.T

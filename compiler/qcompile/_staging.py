@@ -58,6 +58,8 @@ def check_output(output: Path) -> None:
         return
     if not place.is_dir():
         raise CompileError(f"{output} is a file, and an artifact is a folder. {_ELSEWHERE}")
+    if not os.access(place, os.R_OK | os.W_OK | os.X_OK):
+        raise CompileError(f"You do not have permission to replace {output}. {_ELSEWHERE}")
     try:
         own = {MANIFEST, *_manifest_files(place)}
     except (OSError, ValueError, LookupError, TypeError):

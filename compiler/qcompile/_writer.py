@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from qcompile import _report, _weights_file
 from qcompile._checkpoint import Checkpoint
-from qcompile._program import Binaries, Program, weights_files
+from qcompile._program import Binaries, Program, toolchains, weights_files
 from qcompile._progress import Progress
 from qcompile._staging import Folder, staged
 from qcompile._version import version
-from qcompile_kernels.build import toolchain_version
 from qrun._artifact import FORMAT, MANIFEST, REPORT, SELF_TEST, TEXT_SETTINGS, TOKENIZER, kernel_file, plan_file
 from qrun._plan import Plan
 from qrun._self_test import Answers
@@ -48,13 +47,12 @@ def write(
         for name, tensors in weights_files(programs).items():
             with closing(_weights_file.contents(tensors)) as pieces:
                 folder.stream(name, pieces, advance)
-        toolchains = sorted({source.toolchain for program in programs for source in program.lowered.sources})
         manifest = {
             "format": FORMAT,
             "name": checkpoint.name,
             "context": checkpoint.graph.context,
             "source": checkpoint.source,
-            "toolchain": {"qcompile": version()} | {name: toolchain_version(name) for name in toolchains},
+            "toolchain": {"qcompile": version()} | toolchains(programs),
             "targets": {program.target: {"weights": program.weights_file} for program in programs},
             "files": dict(sorted(folder.files.items())),
         }

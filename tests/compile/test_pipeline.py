@@ -10,8 +10,9 @@ import pytest
 
 import qcompile
 import qrun
-from qcompile import CompileError, _checkpoint, _pipeline, _targets
+from qcompile import CompileError, _checkpoint, _pipeline, _program, _targets
 from qcompile._progress import Progress
+from qcompile_kernels.source import ToolchainError
 from qrun._artifact import MANIFEST, Artifact
 from qrun._devices import cuda_driver
 from support import checkpoints
@@ -83,6 +84,17 @@ def test_target_lists():
 def test_the_default_target_is_a_supported_gpu_or_the_cpu(monkeypatch, gpus, target):
     monkeypatch.setattr(cuda_driver, "capabilities", lambda: gpus)
     assert _targets.parse(None) == (target,)
+
+
+@pytest.mark.parametrize("failing", ["toolchain_version", "build"])
+def test_a_missing_or_failing_toolchain_is_a_compile_error(tiny, tmp_path, monkeypatch, failing):
+    def fail(*arguments):
+        raise ToolchainError("install it")
+
+    monkeypatch.setattr(_program, failing, fail)
+    with pytest.raises(CompileError, match="install it"):
+        qcompile.compile(tiny.path, target="cpu", output=tmp_path / "out")
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_library_is_quiet(tiny, tmp_path, capfd, recwarn):
