@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qcompile_kernels.encoding import Block, Encoding
 
@@ -19,6 +20,12 @@ class Matrix:
     columns: int
     encoding: Encoding
     read: Callable[[int, int], Block]  # any rows start:stop; safe to call from several threads
+    order: NDArray[np.int32] | None = None  # if set, column j of what `read` gives multiplies input order[j]
+
+    @property
+    def kind(self) -> tuple[Encoding, int, bytes | None]:
+        """Matrices of one kind can be joined."""
+        return self.encoding, self.columns, None if self.order is None else self.order.tobytes()
 
     def spans(self, multiple: int = 1) -> list[tuple[int, int]]:
         """Row ranges small enough to stream, each starting on a multiple of `multiple`."""
@@ -31,7 +38,7 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
     first = matrices[0]
     if len(matrices) == 1:
         return first
-    assert all((m.encoding, m.columns) == (first.encoding, first.columns) for m in matrices)
+    assert all(m.kind == first.kind for m in matrices)
 
     def read(start: int, stop: int) -> Block:
         blocks, top = [], 0
@@ -42,12 +49,12 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
         return Block.join(blocks)
 
     name = "+".join(m.name for m in matrices)
-    return Matrix(name, sum(m.rows for m in matrices), first.columns, first.encoding, read)
+    return Matrix(name, sum(m.rows for m in matrices), first.columns, first.encoding, read, first.order)
 
 
 def interleave(first: Matrix, second: Matrix, run: int) -> Matrix:
     """`run` rows of one, then `run` of the other, and so on. Zero rows complete the last runs."""
-    assert (first.encoding, first.rows, first.columns) == (second.encoding, second.rows, second.columns)
+    assert (first.kind, first.rows) == (second.kind, second.rows)
 
     def read(start: int, stop: int) -> Block:
         low, high = start // (2 * run) * run, -(-stop // (2 * run)) * run
@@ -56,4 +63,4 @@ def interleave(first: Matrix, second: Matrix, run: int) -> Matrix:
         return Block.join(halves)[order[start - 2 * low : stop - 2 * low]]
 
     rows = 2 * -(-first.rows // run) * run
-    return Matrix(f"{first.name}*{second.name}", rows, first.columns, first.encoding, read)
+    return Matrix(f"{first.name}*{second.name}", rows, first.columns, first.encoding, read, first.order)

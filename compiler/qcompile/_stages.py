@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 from qcompile._graph import Activation, Vector
 from qcompile._matrix import Matrix
 from qcompile_kernels.encoding import Float
@@ -17,7 +20,7 @@ class Edge:
     Only an edge that a projection reads may have a 16-bit type, and only on a GPU.
     """
 
-    role: str  # "residual", "normed", "qkv", "attended", "gate_up", "hidden", "logits"
+    role: str  # "residual", "normed", "qkv", "attended", "gate_up", "hidden", "permuted", "logits"
     width: int
     dtype: Float = "f32"
     rows: Literal["tokens", "outputs"] = "tokens"  # a row for every token, or only for those that need logits
@@ -44,6 +47,15 @@ class NormStage:
     output: Edge
     source: Edge
     scaling: Scaling
+
+
+@dataclass(frozen=True, eq=False)
+class PermuteStage:
+    """output[j] = source[order[j]], for a matrix that is stored in that order. The edges differ only in role."""
+
+    output: Edge
+    source: Edge
+    order: NDArray[np.int32]
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,4 +101,4 @@ class AttendStage:
     cache_dtype: Float
 
 
-Stage = EmbedStage | NormStage | ProjectStage | GateStage | AttendStage
+Stage = EmbedStage | NormStage | PermuteStage | ProjectStage | GateStage | AttendStage

@@ -2,23 +2,13 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from emulator.weights import random_block
 from qcompile_kernels.cuda.layout import Layout
 from qcompile_kernels.encoding import Encoding
-
-floats = st.sampled_from(["f16", "bf16", "f32"])
-encodings = floats.map(Encoding.dense) | st.builds(
-    Encoding,
-    st.just("int"),
-    st.sampled_from([2, 3, 4, 5, 6, 8]),
-    st.sampled_from([16, 32, 48, 64, 128, 256, 336]),
-    floats,
-    st.sampled_from(["none", "zero", "min"]),
-)
+from support.encodings import encodings, random_block
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
-@given(encodings, st.integers(1, 50), st.integers(1, 400))
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(encodings(), st.integers(1, 50), st.integers(1, 400))
 def test_packing_changes_no_weight(encoding, rows, columns):
     block, values = random_block(np.random.default_rng(rows * columns), encoding, rows, columns)
     layout = Layout(encoding)

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from emulator.rig import Boxes, from_bits, to_bits
-from emulator.weights import random_block
 from qcompile_kernels.cuda import projection, rowwise
 from qcompile_kernels.cuda.layout import Layout, pitch
 from qcompile_kernels.cuda.projection import GemmTile, GemvTile, Projection
 from qcompile_kernels.encoding import Encoding
+from support.encodings import random_block
 
 ENCODINGS = [
     *map(Encoding.dense, ("f16", "bf16", "f32")),
@@ -22,6 +22,16 @@ ENCODINGS = [
     Encoding("int", 5, 32, "f32", "min"),
     Encoding("int", 8, 32, "f16"),
     Encoding("int", 8, 336, "bf16", "zero"),
+    Encoding("int", 2, 16, "u4", "min", 256, "f16"),
+    Encoding("int", 3, 32, "f16", "zero"),
+    Encoding("int", 4, 32, "i8", "min", 256, "f16"),
+    Encoding("int", 6, 16, "i8", "none", 256, "f16"),
+    Encoding("e2m1", 4, 32, "e8m0"),
+    Encoding("e2m1", 4, 16, "e4m3", "none", 336, "f32"),
+    Encoding("e4m3", 8, 336, "bf16"),
+    Encoding("e4m3", 8, 128, "f32"),
+    Encoding("table", 4, 32, "f16", table=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)),
+    Encoding("table", 4, 64, "f32", table=tuple(np.tan(np.linspace(-0.8, 0.9, 16, dtype=np.float32)).tolist())),
 ]
 ROUNDING = {"f16": 2**-11, "bf16": 2**-8}
 LANE_ORDER = np.arange(32).reshape(4, 4, 2).transpose(1, 0, 2).ravel()  # its own inverse
@@ -56,6 +66,10 @@ def rig(make_rig):
     return make_rig([projection.kernel(p, tile) for p, tile, _ in CASES] + embeds)
 
 
+def exact_levels(encoding):
+    return encoding.quantized and all(level == int(level) for level in encoding.table)
+
+
 def reorder(rows):
     return np.ascontiguousarray(rows.reshape(len(rows), -1, 32)[..., LANE_ORDER].reshape(rows.shape))
 
@@ -84,7 +98,7 @@ def test_product(rig, p, tile, tokens):
     elif p.epilogue == "add":
         want += before[:tokens, : p.rows]
     width = want.shape[1]
-    exact = not gated and (p.encoding.values == p.operand or (decode and p.encoding.quantized))
+    exact = not gated and (p.encoding.values == p.operand or (decode and exact_levels(p.encoding)))
     tolerance = 1e-5 if exact else 2 * ROUNDING[p.operand]
     assert np.abs(output[:tokens, :width] - want).max() < tolerance * np.abs(want).max()
     assert np.array_equal(output[tokens:], before[tokens:]) and np.array_equal(output[:, width:], before[:, width:])
@@ -96,7 +110,8 @@ def test_embedding(rig, encoding):
     tokens, sampled = np.array([0, 40, 15, -2, 23], np.int32), np.array([3, 9], np.int32)
     output = np.full((5, pitch(321)), np.nan, np.float32)
     rig.launch(rowwise.embed(encoding, 321), [5], Layout(encoding).pack(block), tokens, sampled, output)
-    np.testing.assert_allclose(output[:, :321], weights[[0, 40, 15, 9, 23]], rtol=1e-6)
+    tolerance = ROUNDING["f16"] if encoding.table and not exact_levels(encoding) else 1e-6
+    np.testing.assert_allclose(output[:, :321], weights[[0, 40, 15, 9, 23]], rtol=tolerance, atol=1e-7)
     assert not output[:, 321:].any()
 
 

@@ -13,7 +13,9 @@ VOCABULARIES = (7, 4999)
 @pytest.fixture(scope="module")
 def rig(make_rig):
     norms = [rowwise.norm(width, "f16") for width in WIDTHS]
-    return make_rig([*norms, rowwise.gate(321, "bf16", "silu"), *map(rowwise.sample, VOCABULARIES)])
+    return make_rig(
+        [*norms, rowwise.permute(321), rowwise.gate(321, "bf16", "silu"), *map(rowwise.sample, VOCABULARIES)]
+    )
 
 
 def padded(values, fill=0.0):
@@ -29,6 +31,14 @@ def test_norm_of_chosen_rows(rig, width):
     rig.launch(rowwise.norm(width, "f16"), [2], padded(weight), 0.5, np.array([3, 1], np.int32), padded(x), output, 0)
     want = x / np.sqrt((x**2).mean(1, keepdims=True) + 0.5) * weight
     np.testing.assert_allclose(from_bits(output, "f16"), padded(want[[3, 1]]), rtol=2**-10, atol=1e-7)
+
+
+def test_permute(rig):
+    order = np.random.default_rng(0).permutation(321).astype(np.int32)
+    source = padded(np.arange(1, 643).reshape(2, 321)).astype(np.uint16)
+    output = np.zeros_like(source)
+    rig.launch(rowwise.permute(321), [2], order, source, output, 0)
+    assert np.array_equal(output, padded(source[:, order]))
 
 
 def test_gate(rig):

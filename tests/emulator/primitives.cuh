@@ -134,6 +134,15 @@ struct Half {
 typedef Half<10, 15> f16;
 typedef Half<7, 127> bf16;
 
+inline u32 f16_from_e4m3(u32 bytes) {
+  float values[2];
+  for (int i = 0; i < 2; i++, bytes >>= 8) {
+    const int exponent = bytes >> 3 & 15, mantissa = bytes & 7;
+    values[i] = (bytes & 128 ? -1 : 1) * (exponent ? ldexpf(8 + mantissa, exponent - 10) : ldexpf(mantissa, -9));
+  }
+  return f16::pack(values[0], values[1]);
+}
+
 // Calls a kernel with parameters as the driver gets them: an array of their addresses.
 template <class T>
 T parameter(void* address) {

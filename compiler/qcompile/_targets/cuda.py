@@ -9,7 +9,17 @@ import numpy as np
 from qcompile._errors import CompileError
 from qcompile._graph import Vector
 from qcompile._matrix import Matrix
-from qcompile._stages import AttendStage, Edge, EmbedStage, GateStage, NormStage, ProjectStage, Scaling, Stage
+from qcompile._stages import (
+    AttendStage,
+    Edge,
+    EmbedStage,
+    GateStage,
+    NormStage,
+    PermuteStage,
+    ProjectStage,
+    Scaling,
+    Stage,
+)
 from qcompile._targets.lowered import Lowered, Weights
 from qcompile_kernels.cuda import attention, projection, rowwise
 from qcompile_kernels.cuda.kernel import Unbuilt
@@ -34,6 +44,8 @@ def lower(stages: Sequence[Stage], target: str = "sm90") -> Lowered:
                 program.embed(stage)
             case NormStage():
                 program.norm(stage)
+            case PermuteStage():
+                program.permute(stage)
             case ProjectStage():
                 program.project(stage)
             case GateStage():
@@ -80,6 +92,12 @@ class _Program:
         kernel = rowwise.norm(output.width, output.dtype)
         for to in self._operands(output):
             self._launch(kernel, [*arguments, to.buffer, to.lane_order], [Extent(by=output.rows)], to.when)
+
+    def permute(self, stage: PermuteStage) -> None:
+        output, order = stage.output, self.weights.table("order", stage.order.astype(np.int32))
+        kernel = rowwise.permute(output.width)
+        for read, to in zip(self._operands(stage.source), self._operands(output), strict=True):
+            self._launch(kernel, [order, read.buffer, to.buffer, to.lane_order], [Extent(by=output.rows)], to.when)
 
     def project(self, stage: ProjectStage) -> None:
         weight, source, output = stage.weight, stage.source, stage.output

@@ -70,8 +70,9 @@ def tiles(p: Projection) -> list[tuple[int | None, Tile]]:
 
 
 def _gemv_tile(p: Projection, tokens: int) -> GemvTile:
-    warps = min(8 if p.strips < 4 * _PROCESSORS else 4, p.chunks)
-    depth = max(4608 // Layout(p.encoding).chunk_bytes, 2)
+    """A small matrix is mostly fetched while the kernels before it run, and a deep ring would slow them."""
+    warps, small = min(8, p.chunks), p.strips * p.chunks <= 100 * _PROCESSORS
+    depth = max((2560 if small else 5120) // Layout(p.encoding).chunk_bytes, 2)
     return GemvTile(tokens, warps, min(depth, -(-p.chunks // warps)))
 
 

@@ -19,6 +19,11 @@ def norm(width: int, dtype: Float) -> Unbuilt:
 
 
 @cache
+def permute(width: int) -> Unbuilt:
+    return from_template("permute", "permute", block_threads(pitch(width) // 8, 1024), width=width, pitch=pitch(width))
+
+
+@cache
 def gate(width: int, dtype: Float, activation: str) -> Unbuilt:
     pitches = {"source_pitch": pitch(2 * width), "output_pitch": pitch(width)}
     return from_template("gate", "gate", 256, 0, width=width, dtype=dtype, activation=activation, **pitches)

@@ -45,6 +45,13 @@ DEVICE u32 mask_or(u32 value, u32 mask, u32 bits) {
   return result;
 }
 
+// The two E4M3 numbers in the low half.
+DEVICE u32 f16_from_e4m3(u32 bytes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(bytes)));
+  return pair;
+}
+
 // Arithmetic on a pair of 16-bit floats in one register.
 #define PAIR_ARITHMETIC(type)                                                                           \
   static DEVICE u32 pack(float low, float high) {                                                       \
