@@ -1,20 +1,26 @@
 """The first two stages: read a checkpoint, and describe it as a graph."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from qcompile import _architectures, _formats, _quantize
+from qcompile import _architectures, _formats, _overrides, _quantize
+from qcompile._architectures import wrappers
 from qcompile._architectures.builder import Builder, Weights
-from qcompile._containers import gguf, safetensors
+from qcompile._containers import Contents, gguf, safetensors
 from qcompile._errors import CompileError
 from qcompile._graph import Graph
 from qcompile._json import Settings, read_json
-from qcompile._locate import locate
+from qcompile._locate import Location, locate, locate_tokenizer
+from qcompile._overrides import Overrides
+from qcompile._text import Text, templates
 from qcompile._text import folder as folder_text
 from qcompile._text import gguf as gguf_text
-from qcompile._weights import StoredWeights
+from qcompile._weights import Stored, StoredWeights
 from qcompile_kernels.encoding import Float
 from qrun._artifact import TextSettings
 
@@ -33,39 +39,67 @@ class Checkpoint:
     source: dict[str, Any]  # for the manifest: no absolute path and no time
     dtype: Float | None  # what the config declares
     notes: list[str]
+    stored: dict[str, Stored] = field(default_factory=dict)  # how the checkpoint holds each matrix, by its name
 
 
-def load(model: str | Path, *, revision: str | None = None, quantize: _quantize.Mode | None = None) -> Checkpoint:
-    """Open a folder, a file or a Hugging Face id.
+def load(
+    model: str | Path,
+    *,
+    revision: str | None = None,
+    quantize: _quantize.Mode | None = None,
+    tokenizer: str | Path | None = None,
+    chat_template: str | Path | None = None,
+    hf_overrides: str | Overrides | None = None,
+    dry_run: bool = False,
+) -> Checkpoint:
+    """Open a folder, a file or a Hugging Face id. After a `dry_run`, only the graph's shapes mean anything.
 
     Matrices stay on disk, except that a stored head is compared with the embedding when the config ties them.
     So a NaN among their weights or scales is a CompileError from `Matrix.read`, not from here.
     """
     if quantize is not None and quantize not in _quantize.BITS:
         raise CompileError(f"--quantize {quantize} is not supported. Use int8 or int4.")
-    location = locate(model, revision, _vet)
-    if location.container == "gguf":
-        contents, metadata = gguf.read(location.path, _architectures.find)
-    else:
-        _vet(location.path / safetensors.CONFIG)
-        contents, metadata = safetensors.read(location.path, location.chosen), None
+    overrides = _overrides.parse(hf_overrides)
+    template = None if chat_template is None else templates.given(chat_template)
+    if tokenizer is not None and os.fspath(tokenizer) == os.fspath(model):
+        tokenizer = None
+    with ExitStack() as stack:
+        borrowing = stack if dry_run else None
+        other = None if tokenizer is None else locate_tokenizer(tokenizer, borrowing)  # before a long download
+        location = locate(model, revision, partial(_vet, overrides), borrowing)
+        stated, metadata = _open(location, overrides)
 
-    config, weights = contents.config, StoredWeights(contents)
-    graph, graph_notes = _describe(config, weights)
-    ignored = weights.account()
-    vocabulary = graph.operations[-1].output.width
-    text = gguf_text.read(metadata, vocabulary) if metadata else folder_text.read(location.path, config, vocabulary)
-    notes = [*location.notes, *contents.notes, *graph_notes, *text.notes]
-    if "auto_map" in config:
-        notes.append(f"The checkpoint's own Python code was not run: it was compiled as a plain {graph.architecture}.")
+        def interpret(changes: Overrides, quick: bool) -> tuple[Settings, StoredWeights, Graph, Text, list[str]]:
+            contents = _overrides.apply(stated, changes)
+            weights = StoredWeights(contents, quick)
+            graph, notes = _describe(contents.config, weights)
+            weights.account()
+            vocabulary = graph.operations[-1].output.width
+            if metadata and not other:
+                text = gguf_text.read(metadata, vocabulary, template)
+            else:
+                companions = gguf_text.companions(metadata) if metadata else folder_text.companions(location.path)
+                text = folder_text.read((other or location).path, companions, contents.config, vocabulary, template)
+            return contents.config, weights, graph, text, notes
+
+        config, weights, graph, text, graph_notes = interpret(overrides, dry_run)
+        _overrides.require_effect(overrides, stated.config, partial(interpret, quick=True))
+
+    notes = [*location.notes, *(other.notes if other else []), *stated.notes, *graph_notes, *text.notes]
+    notes += _remarks(stated.config, config, graph, text)
     if quantize:
         graph, note = _quantize.quantize(graph, quantize)
         notes.append(note)
 
-    files = {file.path.name: file.size for file in contents.files}
-    source = {"name": location.name, **location.hub, "container": contents.container, "files": files}
-    declared = str(config.values.get("dtype") or config.values.get("torch_dtype")).removeprefix("torch.")
-    return Checkpoint(location.name, graph, text.tokenizer, text.settings, ignored, source, DTYPES.get(declared), notes)
+    files = {file.path.name: file.size for file in stated.files}
+    source = {"name": location.name, **location.hub, "container": stated.container, "files": files}
+    changes = {"quantize": quantize, "hf_overrides": overrides, "tokenizer": other and (other.hub or other.name)}
+    source |= {key: value for key, value in changes.items() if value}
+    dtype = DTYPES.get(str(config.values.get("dtype") or config.values.get("torch_dtype")).removeprefix("torch."))
+    ignored = weights.account()
+    return Checkpoint(
+        location.name, graph, text.tokenizer, text.settings, ignored, source, dtype, notes, weights.stored
+    )
 
 
 def describe(config: Mapping[str, Any], tensors: Weights) -> Graph:
@@ -78,7 +112,7 @@ def describe(config: Mapping[str, Any], tensors: Weights) -> Graph:
 
     Each is called once for each weight that the config implies.
     """
-    return _describe(Settings(config, "The config"), tensors)[0]
+    return _describe(wrappers.unwrap(Settings(config, "The config")), tensors)[0]
 
 
 def _describe(config: Settings, weights: Weights) -> tuple[Graph, list[str]]:
@@ -88,8 +122,29 @@ def _describe(config: Settings, weights: Weights) -> tuple[Graph, list[str]]:
     return Graph(architecture.MODEL_TYPE, tuple(model.operations), model.context), model.notes
 
 
-def _vet(config_file: Path) -> None:
+def _open(location: Location, overrides: Overrides) -> tuple[Contents, Settings | None]:
+    """The container's contents, and its metadata if that holds the tokenizer."""
+    if location.container == "gguf":
+        return gguf.read(location.path, lambda config: _architectures.find(_overrides.config(config, overrides)))
+    _vet(overrides, location.path / safetensors.CONFIG)
+    return safetensors.read(location.path, location.chosen), None
+
+
+def _vet(overrides: Overrides, config_file: Path) -> None:
     """Refuse what the config alone rules out."""
     config = Settings(read_json(config_file), str(config_file))
-    _architectures.find(config)
-    _formats.check_method(safetensors.quantization(config, config_file.parent))
+    quantization = safetensors.quantization(config, config_file.parent)
+    changed = _overrides.apply(Contents("safetensors", [], config, {}, quantization), overrides)
+    _architectures.find(changed.config)
+    _formats.check_method(changed.quantization)
+
+
+def _remarks(stated: Settings, config: Settings, graph: Graph, text: Text) -> list[str]:
+    notes = []
+    if wrappers.unwrap(stated) is not stated:
+        notes.append(f"Only the language model was compiled, as a plain {graph.architecture}: it takes text alone.")
+    if "auto_map" in config:
+        notes.append(f"The checkpoint's own Python code was not run: it was compiled as a plain {graph.architecture}.")
+    if problem := templates.fault(text.settings.chat_templates.get("default", "")):
+        notes.append(f"The chat template is not valid Jinja ({problem}), so chats will fail. Pass --chat-template.")
+    return notes

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -11,35 +12,63 @@ from qcompile import _locate
 from qcompile._containers import safetensors
 from qcompile._containers.tensor import shard_names
 from qcompile._errors import CompileError
+from qcompile._remote import Mirror
 from qcompile._text import folder as text
+from qcompile._text import tokenizer
 
 LISTING_SECONDS = 15
 LOG_IN = "set HF_TOKEN or run `hf auth login`"
+
+Download = Callable[[list[str]], Path]  # fetches these files, and gives the folder that they are in
 
 
 class Unavailable(Exception):
     """The id led nowhere, so it may have been meant as a local path."""
 
 
-def fetch(
-    repository: str, quant: str | None, revision: str | None, vet: Callable[[Path], None]
+def fetch_model(
+    repository: str, quant: str | None, revision: str | None, vet: Callable[[Path], None], borrowing: ExitStack | None
 ) -> tuple[Path, str, list[str]]:
     """The model's folder or GGUF file in the local cache, its commit, and notes."""
+    return _fetch(repository, revision, lambda where, names, get: _select(where, quant, names, get, vet), borrowing)
+
+
+def fetch_tokenizer(repository: str, borrowing: ExitStack | None) -> tuple[Path, str, list[str]]:
+    def select(where: str, names: list[str], download: Download) -> Path:
+        if not tokenizer.files(names):
+            raise CompileError(f"{where} has no tokenizer files. Give the original model's id as --tokenizer.")
+        return download(tokenizer.files(names) + text.files(names))
+
+    return _fetch(repository, None, select, borrowing)
+
+
+def _fetch(
+    repository: str,
+    revision: str | None,
+    select: Callable[[str, list[str], Download], Path],
+    borrowing: ExitStack | None,
+) -> tuple[Path, str, list[str]]:
     try:
         info = hub.HfApi().model_info(repository, revision=revision, timeout=LISTING_SECONDS)
     except Exception as error:  # the HTTP library, and so the type of a network error, differs by version
         if isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError | errors.GatedRepoError):
             raise _explain(error, repository, revision) from None
-        snapshot = _cached(repository, revision)
-        names = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")] if snapshot else []
-        if not snapshot or not (_locate.ggufs(names) or _locate.has_safetensors(names)):
+        if not (snapshot := _cached(repository, revision)):
             raise _explain(error, repository, revision) from None
-        path = _select(f"The cached copy of {repository}", quant, names, lambda wanted: snapshot, vet)
+        names = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
+        try:
+            path = select(f"The cached copy of {repository}", names, lambda wanted: snapshot)
+        except CompileError as lacking:
+            raise Unavailable(f"{_explain(error, repository, revision)} {lacking}") from None
         return path, snapshot.name, [f"Hugging Face could not be reached, so the cached copy of {repository} was used."]
 
+    mirror = Mirror(borrowing) if borrowing else None
+
     def download_one(name: str) -> Path:
-        # By the revision's name, not its commit: that is what lets the cache answer offline later.
-        path = Path(hub.hf_hub_download(repository, name, revision=revision))
+        if mirror:
+            path = mirror.add(repository, info.sha or revision or "main", name)
+        else:  # by the revision's name, not its commit: that is what lets the cache answer offline later
+            path = Path(hub.hf_hub_download(repository, name, revision=revision))
         return path.parents[name.count("/")]
 
     def download(wanted: list[str]) -> Path:
@@ -56,8 +85,9 @@ def fetch(
         return snapshots.pop()
 
     commits: set[str] = set()
-    names = [file.rfilename for file in info.siblings or []]
-    path = _select(repository, quant, names, download, vet)
+    listed = [file.rfilename for file in info.siblings or []]
+    names = [name for name in listed if not {"", ".."} & set(name.split("/"))]
+    path = select(repository, names, download)
     return path, commits.pop(), []
 
 
@@ -65,7 +95,7 @@ def _select(
     repository: str,
     quant: str | None,
     names: list[str],
-    download: Callable[[list[str]], Path],
+    download: Download,
     vet: Callable[[Path], None],
 ) -> Path:
     if quant or (_locate.ggufs(names) and not _locate.has_safetensors(names)):
@@ -76,13 +106,12 @@ def _select(
         raise _locate.no_model(names, repository)
     top = [name for name in names if "/" not in name]
     indexed = safetensors.INDEX in top and safetensors.SINGLE not in top
-    small = [name for name in top if name in (safetensors.CONFIG, *safetensors.SIDE_FILES, *text.FILES)]
-    small += [name for name in names if name.startswith(f"{text.NAMED_TEMPLATES}/") and name.endswith(".jinja")]
+    small = [name for name in top if name in (safetensors.CONFIG, *safetensors.SIDE_FILES)]
+    small += tokenizer.files(names) + text.files(names)
     snapshot = download(small + [safetensors.INDEX] * indexed)
     vet(snapshot / safetensors.CONFIG)
-    if indexed:
-        return download(sorted(set(safetensors.read_index(snapshot / safetensors.INDEX).values())))
-    return download(safetensors.unindexed(top, repository))
+    index = safetensors.read_index(snapshot / safetensors.INDEX) if indexed else {}
+    return download(safetensors.weight_files(top, index, repository)[0])
 
 
 def _cached(repository: str, revision: str | None) -> Path | None:
@@ -95,7 +124,15 @@ def _cached(repository: str, revision: str | None) -> Path | None:
 def _explain(error: Exception, repository: str, revision: str | None) -> Exception:
     status = getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(error, errors.GatedRepoError):
-        return CompileError(f"{repository} is gated. Accept its terms on its Hugging Face page, then {LOG_IN}.")
+        page = f"https://huggingface.co/{repository}"
+        if not hub.get_token():
+            return CompileError(
+                f"{repository} is gated, and no token is set. Accept its terms at {page}, then {LOG_IN}."
+            )
+        return CompileError(
+            f"{repository} is gated, and your token does not open it. Accept its terms at {page} with the same "
+            "account, and check that the token (HF_TOKEN, or the saved login) is valid and may read gated models."
+        )
     if isinstance(error, errors.RevisionNotFoundError):
         return CompileError(f"{repository} has no revision {revision!r}. Give a branch, tag or commit that it has.")
     named = f"{repository} at revision {revision!r}" if revision else repository

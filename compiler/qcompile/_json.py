@@ -7,7 +7,8 @@ from typing import Any
 
 from qcompile._errors import CompileError
 
-MAX_TEXT_BYTES = 256 << 20
+MAX_TEXT_BYTES = 128 << 20
+MAX_VALUES = 1 << 22  # in a JSON text; parsing takes up to 100 bytes for each
 MAX_SIZE = 1 << 24  # of any width, count or context length
 DOWNLOAD_AGAIN = "Download the file again."
 
@@ -17,27 +18,41 @@ def refuse_lfs_pointer(path: Path, start: bytes) -> None:
         raise CompileError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
 
 
-def read_text(path: Path) -> str:
-    """Also takes what Windows editors save: a byte order mark, UTF-16, and CRLF."""
+def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
     try:
         if not path.is_file():
             raise CompileError(f"{path} is missing, or is not a regular file. {DOWNLOAD_AGAIN}")
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise CompileError(f"{path} is over the {MAX_TEXT_BYTES >> 20} MB limit for text files. {DOWNLOAD_AGAIN}")
+        if path.stat().st_size > limit:
+            raise CompileError(f"{path} is over the limit of {limit >> 20} MB for such a file. {DOWNLOAD_AGAIN}")
         data = path.read_bytes()
-        refuse_lfs_pointer(path, data)
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except OSError as error:
         raise CompileError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+    refuse_lfs_pointer(path, data)
+    return data
+
+
+def read_text(path: Path) -> str:
+    """Also takes what Windows editors save: a byte order mark, UTF-16, and CRLF."""
+    data = read_bytes(path)
+    try:
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         raise CompileError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+
+
+def require_few_values(text: str, path: Path) -> None:
+    """Before parsing, which takes many times the text's size. Marks inside strings count too."""
+    if sum(map(text.count, ",[{")) > MAX_VALUES:
+        raise CompileError(f"{path} is over the limit of {MAX_VALUES:,} JSON values. {DOWNLOAD_AGAIN}")
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists() and not path.is_symlink():
         return {}
+    text = read_text(path)
+    require_few_values(text, path)
     try:
-        content = json.loads(read_text(path))
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise CompileError(f"{path} is not valid JSON: {error}. Repair it, or download it again.") from None
     if not isinstance(content, dict):

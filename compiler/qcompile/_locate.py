@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -29,8 +30,13 @@ class Location:
     notes: list[str] = field(default_factory=list)
 
 
-def locate(model: str | Path, revision: str | None, vet: Callable[[Path], None]) -> Location:
-    """`vet` sees a downloaded config.json, and may refuse the model before its weights are fetched."""
+def locate(
+    model: str | Path, revision: str | None, vet: Callable[[Path], None], borrowing: ExitStack | None = None
+) -> Location:
+    """`vet` sees a downloaded config.json, and may refuse the model before its weights are fetched.
+
+    With `borrowing`, no weights are downloaded, and the files from a hub last only until it closes.
+    """
     typed = os.fspath(model)
     if not typed or "\0" in typed:
         raise CompileError(f"No model was named. {ACCEPTED}")
@@ -45,12 +51,38 @@ def locate(model: str | Path, revision: str | None, vet: Callable[[Path], None])
     from qcompile import _hub  # imports huggingface_hub, which is slow
 
     try:
-        fetched, commit, notes = _hub.fetch(match["repository"], match["quant"], revision, vet)
+        fetched, commit, notes = _hub.fetch_model(match["repository"], match["quant"], revision, vet, borrowing)
     except _hub.Unavailable as error:
         raise CompileError(f"{typed} does not exist as a local path.{_suggestion(path)} {error}") from None
     found = _local(fetched)
     name = found.name if found.container == "gguf" else match["repository"].partition("/")[2]
-    return replace(found, name=name, hub={"repository": match["repository"], "revision": commit}, notes=notes)
+    hub = {"repository": match["repository"], "revision": commit} | (
+        {"quant": match["quant"]} if match["quant"] else {}
+    )
+    return replace(found, name=name, hub=hub, notes=notes)
+
+
+def locate_tokenizer(given: str | Path, borrowing: ExitStack | None = None) -> Location:
+    """The folder or file that --tokenizer names."""
+    typed, accepted = os.fspath(given), "Pass a folder, a tokenizer.json or tokenizer.model, or a Hugging Face id."
+    if not typed or "\0" in typed:
+        raise CompileError(f"--tokenizer names nothing. {accepted}")
+    path = Path(os.path.abspath(os.path.expanduser(typed)))
+    if os.path.lexists(path):
+        if path.name in (CONFIG, "tokenizer_config.json"):
+            path = path.parent
+        if not path.is_dir() and not {".json", ".model", ".txt"} & set(path.suffixes):
+            raise CompileError(f"--tokenizer {typed} is not a tokenizer's file. {accepted}")
+        return Location(path.name, "safetensors", path)
+    if not (match := HUB_ID.fullmatch(typed)) or match["quant"] or typed.lower().endswith((*FILE_SUFFIXES, ".model")):
+        raise CompileError(f"--tokenizer {typed} does not exist.{_suggestion(path)} {accepted}")
+    from qcompile import _hub
+
+    try:
+        fetched, commit, notes = _hub.fetch_tokenizer(typed, borrowing)
+    except _hub.Unavailable as error:
+        raise CompileError(f"--tokenizer {typed} does not exist as a local path.{_suggestion(path)} {error}") from None
+    return Location(typed, "safetensors", fetched, hub={"repository": typed, "revision": commit}, notes=notes)
 
 
 def choose_gguf(names: Collection[str], quant: str | None, where: str, remedy: str) -> str:

@@ -2,10 +2,12 @@
 
 import re
 from collections import defaultdict
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from qcompile import _formats
+from qcompile._architectures import wrappers
 from qcompile._architectures.builder import Weights
 from qcompile._containers import Contents
 from qcompile._containers.tensor import FLOATS, Tensor
@@ -17,24 +19,41 @@ from qcompile_kernels.encoding import STORAGE, widen
 HARMLESS = {
     r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)": "rope frequencies are computed from the config",
     r".*\.(k_scale|v_scale|kv_scale)": "a scale for an 8-bit cache, which is not used",
+    wrappers.OTHER_SENSES: "for images or sound, which are not taken",
+    r"(model\.)?mtp(_layers)?\..*": "drafts further tokens, which only speculative decoding needs",
+    r"v_head\.summary\.(weight|bias)": "a value head, which only training needs",
 }
+SAMPLED_ROWS = 4
+
+
+@dataclass(frozen=True)
+class Stored:
+    """How the checkpoint holds a matrix."""
+
+    format: str
+    tensors: list[Tensor]
 
 
 class StoredWeights(Weights):
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: Contents, quick: bool = False) -> None:
+        """If `quick`, a copy is judged by its first rows."""
         _formats.check_method(contents.quantization)
-        self._contents = contents
+        self._contents, self._quick = contents, quick
+        renamed = wrappers.usual_names(contents.tensors, contents.config.origin)
+        self._tensors = {renamed.get(name, name): tensor for name, tensor in contents.tensors.items()}
+        self._renamed = {usual: name for name, usual in renamed.items()}
         self._modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for name, tensor in contents.tensors.items():
+        for name, tensor in self._tensors.items():
             # A part can have dots of its own, as in weight.absmax, so a tensor is filed under three prefixes.
             for dot in list(re.finditer(r"\.", name[:1024]))[-3:]:
                 self._modules[name[: dot.start()]][name[dot.end() :]] = tensor
         self._matrices: dict[str, Matrix] = {}
         self._used: set[str] = set()
-        self._ignored: dict[str, str] = {}
+        self._ignored = dict(contents.ignored)
+        self.stored: dict[str, Stored] = {}
 
     def has(self, name: str, expected: bool) -> bool:
-        return name in self._contents.tensors or name in self._modules
+        return name in self._tensors or name in self._modules
 
     def shape(self, module: str) -> tuple[int, int] | None:
         if module not in self._modules:
@@ -53,20 +72,23 @@ class StoredWeights(Weights):
         return matrix
 
     def vector(self, name: str, length: int) -> Vector:
-        if (tensor := self._contents.tensors.get(name)) is None:
+        if (tensor := self._tensors.get(name)) is None:
             raise self._missing(name)
         tensor.expect(tuple(FLOATS), (length,))
+        self._used.add(name)
+        if tensor.file.fetch:  # not worth a request; it differs from the others, as equal vectors are stored once
+            return np.full(length, len(self._used), np.float32)
         dtype = FLOATS[tensor.dtype]
         stored = tensor.whole(STORAGE[dtype])
         tensor.require_finite(stored, dtype, "values")
-        self._used.add(name)
         return widen(stored, dtype)
 
     def drop_copy(self, module: str, original: Matrix) -> bool:
         copy = self._read(module)
-        if (copy.encoding, copy.rows, copy.columns) != (original.encoding, original.rows, original.columns):
+        if (copy.kind, copy.rows) != (original.kind, original.rows):
             return False
-        if not all(np.array_equal(copy.read(*span).weights(), original.read(*span).weights()) for span in copy.spans()):
+        spans = [(0, min(SAMPLED_ROWS, copy.rows))] if self._quick else copy.spans()
+        if not all(np.array_equal(copy.read(*span).weights(), original.read(*span).weights()) for span in spans):
             return False
         reason = f"an exact copy of {original.name}, to which it is tied"
         self._ignored |= {tensor.name: reason for part, tensor in self._modules[module].items() if part != "bias"}
@@ -75,7 +97,7 @@ class StoredWeights(Weights):
     def account(self) -> dict[str, str]:
         """Why each unused tensor does not matter. Call this once the graph is built."""
         ignored, unexplained = dict(self._ignored), []
-        for name, tensor in self._contents.tensors.items():
+        for name, tensor in self._tensors.items():
             if name in self._used:
                 continue
             if reason := next((why for pattern, why in HARMLESS.items() if re.fullmatch(pattern, name)), None):
@@ -94,8 +116,14 @@ class StoredWeights(Weights):
         if name not in self._matrices:
             if not self._modules.get(name, {}).keys() - {"bias"}:
                 raise self._missing(f"{name}.weight")
-            module = _formats.Module(name, self._modules[name], self._contents.quantization)
-            self._matrices[name] = _formats.read(module)
+            # A quantizer's settings know the module by its stored name.
+            part = next(iter(self._modules[name]))
+            stored_name = self._renamed.get(f"{name}.{part}", f"{name}.{part}").removesuffix(f".{part}")
+            module = _formats.Module(stored_name, self._modules[name], self._contents.quantization)
+            self._matrices[name] = matrix = replace(_formats.read(module), name=name)
+            tensors = [module.tensors[part] for part in sorted(module.used)]
+            dtype = max(tensors, key=lambda tensor: tensor.size).dtype
+            self.stored[name] = Stored(module.method if module.method and matrix.encoding.quantized else dtype, tensors)
             self._used |= {f"{name}.{part}" for part in module.used}
         return self._matrices[name]
 

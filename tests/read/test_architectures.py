@@ -136,7 +136,7 @@ SLIDING = {"sliding_window": 8, "use_sliding_window": True}
         ("llama", {"model_type": "mamba", "architectures": None}, ["mamba", "qwen3"]),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, ["SequenceClassification", "qwen3"]),
         ("llama", {"model_type": None, "architectures": None}, ["model_type"]),
-        ("llama", {"rope_scaling": {"type": "yarn", "factor": 4}}, ["'yarn'", "llama3"]),
+        ("llama", {"rope_scaling": {"type": "longrope", "factor": 4}}, ["'longrope'", "yarn"]),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, ["'dynamic'"]),
         ("llama", {"rope_scaling": {"factor": 4}}, ["rope_type"]),
         ("llama", {"rope_parameters": {"rope_type": "llama3", "factor": 8}}, ["low_freq_factor"]),
@@ -190,7 +190,7 @@ def test_refused_tensors(tmp_path, name, change, word):
 @pytest.mark.parametrize(
     ("edit", "word"),
     [
-        (lambda writer: writer.add_string("llama.rope.scaling.type", "yarn"), "'yarn'"),
+        (lambda writer: writer.add_string("llama.rope.scaling.type", "longrope"), "'longrope'"),
         (lambda writer: writer.add_rope_scaling_attn_factors(1.2), "attention_factor"),
         (lambda writer: writer.add_rope_dimension_count(16), "partial rope"),
         (lambda writer: writer.add_sliding_window(8), "sliding_window"),

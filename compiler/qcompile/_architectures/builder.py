@@ -76,8 +76,8 @@ class Builder:
     def rope(self, source: Value, head_size: int, frequencies: Vector) -> Value:
         return self._emit(_graph.Rope(Value(f"{source.name}.rope", source.width), source, head_size, frequencies))
 
-    def attention(self, name: str, query: Value, key: Value, value: Value, head_size: int) -> Value:
-        return self._emit(_graph.Attention(Value(name, query.width), query, key, value, head_size, head_size**-0.5))
+    def attention(self, name: str, query: Value, key: Value, value: Value, head_size: int, scale: float) -> Value:
+        return self._emit(_graph.Attention(Value(name, query.width), query, key, value, head_size, scale))
 
     def gate(self, name: str, gate: Value, up: Value, activation: Activation) -> Value:
         return self._emit(_graph.Gate(Value(name, gate.width), gate, up, activation))

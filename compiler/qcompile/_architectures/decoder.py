@@ -13,16 +13,25 @@ FOREIGN_OPTIONS = {
     "attention_multiplier": 0,
     "attn_logit_softcapping": 0,
     "clip_qkv": 0,
+    "embedding_multiplier": 1,
     "final_logit_softcapping": 0,
     "is_causal": True,
+    "logit_scale": 1,
+    "logits_scaling": 1,
     "num_local_experts": 0,
+    "residual_multiplier": 1,
     "rope_interleaved": False,
+    "rope_traditional": False,
+    "scale_depth": None,
+    "scale_emb": 1,
+    "use_bidirectional_attention": False,
 }
 
 
 def decoder(
     model: Builder,
     *,
+    window: int = 0,
     qkv_bias: bool = False,
     output_bias: bool = False,
     mlp_bias: bool = False,
@@ -36,7 +45,10 @@ def decoder(
     vocabulary = model.size("vocab_size", (TABLE, ROWS), (HEAD, ROWS))
     inner = model.size("intermediate_size", (f"{first}.mlp.up_proj", ROWS), (f"{first}.mlp.down_proj", COLUMNS))
     heads, kv_heads, head_size = _heads(model, f"{first}.self_attn", hidden, default_head_size)
-    frequencies = rope.frequencies(model, head_size)
+    frequencies, gain = rope.read(model, head_size)
+    if 0 < window < model.context:  # one as long as the context hides nothing
+        raise config.unsupported(f"a sliding_window of {window} tokens", "full attention in every layer")
+    scale = gain**2 * head_size**-0.5  # the whole head is rotated, so the rope's gain can move to the scores
 
     table = model.weights.matrix(TABLE, vocabulary, hidden)
     stream = model.embed(table)
@@ -52,7 +64,7 @@ def decoder(
             query = model.norm(f"{attention}.q_norm", query, epsilon, head_size)
             key = model.norm(f"{attention}.k_norm", key, epsilon, head_size)
         query, key = model.rope(query, head_size, frequencies), model.rope(key, head_size, frequencies)
-        attended = model.attention(attention, query, key, value, head_size)
+        attended = model.attention(attention, query, key, value, head_size, scale)
         stream = model.add(stream, model.linear(f"{attention}.o_proj", attended, hidden, output_bias))
 
         normed = model.norm(f"{layer}.post_attention_layernorm", stream, epsilon)
@@ -75,12 +87,6 @@ def declared_bias(model: Builder, key: str, module: str) -> bool:
         model.notes.append(f"The config sets {key}, but {module} has no stored bias, so none was used.")
         return False
     return declared
-
-
-def refuse_window(model: Builder, window: int) -> None:
-    """A window as long as the context hides nothing."""
-    if 0 < window < model.context:
-        raise model.config.unsupported(f"a sliding_window of {window} tokens", "full attention in every layer")
 
 
 def _refuse_options(config: Settings) -> None:

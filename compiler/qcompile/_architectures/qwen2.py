@@ -1,7 +1,7 @@
 """Qwen1.5, Qwen2 and Qwen2.5: Llama with biases on the queries, keys and values."""
 
 from qcompile._architectures.builder import Builder
-from qcompile._architectures.decoder import decoder, layer_count, refuse_window
+from qcompile._architectures.decoder import decoder, layer_count
 
 MODEL_TYPE = "qwen2"
 CLASS = "Qwen2ForCausalLM"
@@ -9,8 +9,7 @@ CONTEXT = 32768
 
 
 def describe(model: Builder) -> None:
-    refuse_window(model, window(model))
-    decoder(model, qkv_bias=True)
+    decoder(model, window=window(model), qkv_bias=True)
 
 
 def window(model: Builder) -> int:

@@ -14,3 +14,4 @@ class Contents:
     tensors: dict[str, Tensor]
     quantization: Settings  # empty, or a quantization_config that has a quant_method
     notes: list[str] = field(default_factory=list)
+    ignored: dict[str, str] = field(default_factory=dict)  # stored tensors that `tensors` leaves out, and why

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from qcompile._architectures.rope import yarn_gain
 from qcompile._containers import Contents, gguf_file
 from qcompile._containers.tensor import Tensor
 from qcompile._errors import CompileError
@@ -52,6 +53,14 @@ CONFIG_KEYS = {
     "final_logit_softcapping": "final_logit_softcapping",
     "rope.freq_base": "rope_theta",
     "rope.dimension_count": "rotary_dim",
+}
+YARN_KEYS = {
+    "original_context_length": "original_max_position_embeddings",
+    "yarn_attn_factor": "attention_factor",
+    "yarn_beta_fast": "beta_fast",
+    "yarn_beta_slow": "beta_slow",
+    "yarn_ext_factor": "extrapolation_factor",
+    "yarn_truncate": "truncate",
 }
 # These have no default in GGUF, and one borrowed from transformers would be a guess.
 REQUIRED_KEYS = ("context_length", "block_count", "attention.head_count", "attention.layer_norm_rms_epsilon")
@@ -107,9 +116,22 @@ def _config(own: Settings, architecture: str) -> dict[str, Any]:
     config["rope_scaling"] = {
         "rope_type": "default" if rope_type == "none" else rope_type,
         "factor": stated.get("rope.scaling.factor") or stated.get("rope.scale_linear") or 1,
-        "attention_factor": stated.get("rope.scaling.attn_factor"),
+        "attn_factor": stated.get("rope.scaling.attn_factor"),
     }
+    if rope_type == "yarn":
+        config["rope_scaling"] |= _yarn(own)
     return config
+
+
+def _yarn(own: Settings) -> dict[str, Any]:
+    if own.number("rope.scaling.yarn_log_multiplier", 0, least=0):
+        raise own.unsupported("rope.scaling.yarn_log_multiplier", "plain YaRN")
+    yarn = {name: own.values.get(f"rope.scaling.{key}") for key, name in YARN_KEYS.items()}
+    # The converter saves a config's attn_factor under the same key. That one is used to cancel YaRN's own gain.
+    gain = own.number("rope.scaling.yarn_attn_factor", 1) * yarn_gain(own.number("rope.scaling.factor", 1, least=0))
+    if yarn["attention_factor"] and abs(gain - 1) < 1e-3:
+        yarn["attention_factor"] = gain
+    return yarn
 
 
 def _unpair(tensors: dict[str, Tensor], heads: int) -> None:

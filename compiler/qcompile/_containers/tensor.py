@@ -4,6 +4,7 @@ import mmap
 import os
 import re
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -18,6 +19,8 @@ from qcompile_kernels.encoding import STORAGE, Array, Float
 FLOATS: dict[str, Float] = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
 MAX_TENSORS = 1 << 20
 SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.\w+)")
+# For a dry run: hollow files, and for each a function that fetches `size` bytes from `start`.
+REMOTE: dict[Path, Callable[[int, int], bytes]] = {}
 
 
 def shard_names(name: str) -> list[str]:
@@ -40,7 +43,7 @@ class File:
     """An open file that any thread may read."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.fetch = path, REMOTE.get(path)
         _retain_freed_blocks()
         try:
             if not path.exists():
@@ -56,6 +59,8 @@ class File:
 
     def read(self, start: int, size: int) -> NDArray[np.uint8]:
         self.require(start + size)
+        if self.fetch and size:
+            return np.frombuffer(self.fetch(start, size), np.uint8).copy()
         data, done = np.empty(size, np.uint8), 0
         while done < size:
             try:
@@ -103,6 +108,8 @@ class Tensor:
     def columns(self, start: int, stop: int, dtype: np.dtype[np.generic]) -> Array:
         """A strided view of these columns of a matrix."""
         assert self.order is None
+        if self.file.fetch:
+            return self.whole(dtype)[:, start:stop]
         if os.fstat(self.file.descriptor).st_size < self.file.size:  # touching a lost page would kill the process
             raise self.file.damaged("it became shorter during the build")
         return _mapped(self).view(dtype).reshape(self.shape)[:, start:stop]

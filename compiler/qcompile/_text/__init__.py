@@ -31,6 +31,14 @@ def tokenizer_errors(origin: str) -> Iterator[None]:
         raise CompileError(f"{origin} has no valid tokenizer: {str(error)[:200]}. Download the file again.") from None
 
 
+def encodable(strings: dict[str, str], origin: str) -> dict[str, str]:
+    try:
+        "".join([*strings, *strings.values()]).encode()
+    except UnicodeEncodeError:
+        raise CompileError(f"{origin} has a string that is not valid Unicode. Repair or replace it.") from None
+    return strings
+
+
 def sampling_defaults(values: Mapping[str, Any], origin: str) -> dict[str, float]:
     """Those of temperature, top_p and top_k that are set. A top_k below 1 means no limit, and is left out."""
     defaults = {}

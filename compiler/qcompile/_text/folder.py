@@ -1,46 +1,65 @@
-"""Text assets from a Hugging Face model folder."""
+"""Text assets from Hugging Face's files: the model's own, or those that --tokenizer names."""
 
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import Tokenizer
 
 from qcompile._errors import CompileError
-from qcompile._json import Settings, read_json, read_text
-from qcompile._text import END_TOKENS, Text, sampling_defaults, tokenizer_errors
+from qcompile._json import Settings, read_json
+from qcompile._text import END_TOKENS, Text, encodable, sampling_defaults, templates, tokenizer, tokenizer_errors
 from qrun._artifact import TextSettings
 
-FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "generation_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
-NAMED_TEMPLATES = "additional_chat_templates"
+OPTIONS, SPECIAL, GENERATION = "tokenizer_config.json", "special_tokens_map.json", "generation_config.json"
 # Generation settings that would change a reply and are not carried over, and the value at which each does nothing.
 UNAPPLIED = {"repetition_penalty": 1, "min_p": 0, "no_repeat_ngram_size": 0, "num_beams": 1, "suppress_tokens": []}
 
 
-def read(folder: Path, config: Settings, vocabulary: int) -> Text:
-    def side_file(name: str) -> Settings:
-        return Settings(read_json(folder / name, optional=True), str(folder / name))
+@dataclass(frozen=True)
+class Companions:
+    """What a model says about its text, apart from the tokenizer itself."""
 
-    options, generation = side_file("tokenizer_config.json"), side_file("generation_config.json")
-    tokenizer = _tokenizer(folder / "tokenizer.json", options)
-    notes = _check_size(tokenizer, vocabulary, folder)
-    mapped = _special_tokens(side_file("special_tokens_map.json"))
+    options: Settings  # tokenizer_config.json
+    special: Settings  # special_tokens_map.json
+    generation: Settings  # generation_config.json
+    templates: dict[str, str]
+    tokens: Sequence[str] = ()  # the vocabulary, where the weights' own file lists it
+
+
+def files(names: Collection[str]) -> list[str]:
+    """Those of a repository's files that are read here."""
+    named = [name for name in names if name.startswith(f"{templates.NAMED}/") and name.endswith(".jinja")]
+    return [name for name in (OPTIONS, SPECIAL, GENERATION, *templates.FILES) if name in names] + named
+
+
+def companions(folder: Path) -> Companions:
+    options, special, generation = (_side_file(folder / name) for name in (OPTIONS, SPECIAL, GENERATION))
+    return Companions(options, special, generation, templates.read(folder, options))
+
+
+def read(source: Path, model: Companions, config: Settings, vocabulary: int, template: str | None = None) -> Text:
+    """`source` is the tokenizer's folder or file. What its folder does not say comes from `model`."""
+    path = tokenizer.find(source) if source.is_dir() else source
+    described = any(os.path.lexists(path.with_name(name)) for name in (OPTIONS, SPECIAL))
+    options, mapped = model.options, _special_tokens(model.special)
+    if described:
+        options, mapped = _side_file(path.with_name(OPTIONS)), _special_tokens(_side_file(path.with_name(SPECIAL)))
     special = mapped | _special_tokens(options)
+    loaded = tokenizer.load(path, options, config, special)
+    made, generation = loaded.tokenizer, model.generation
+    notes = [*loaded.notes, *_check_size(made, vocabulary, path), *_compare(made, model.tokens)]
     for name in ("bos_token", "eos_token"):
-        if name not in special and (ids := _ids(config, f"{name}_id")) and (token := tokenizer.id_to_token(ids[0])):
+        if name not in special and (ids := _ids(config, f"{name}_id")) and (token := made.id_to_token(ids[0])):
             special[name] = token
-    templates = _templates(folder, options if "chat_template" in options else side_file("chat_template.json"))
+    special = loaded.implied | special
+    chat = {"default": template} if template else templates.read(path.parent, options) or model.templates
 
-    added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-    ends = [token for token in END_TOKENS if token in added and token in templates.get("default", "")]
+    added = {token.content for token in made.get_added_tokens_decoder().values()}
+    ends = [token for token in END_TOKENS if token in added and token in chat.get("default", "")]
     ends += [tokens["eos_token"] for tokens in (special, mapped) if "eos_token" in tokens]
-    stops = {*_ids(generation, "eos_token_id"), *_ids(config, "eos_token_id"), *map(tokenizer.token_to_id, ends)}
+    stops = {*_ids(generation, "eos_token_id"), *_ids(config, "eos_token_id"), *map(made.token_to_id, ends)}
     stop_ids = sorted(token for token in stops if token is not None and token < vocabulary)
 
     defaults = sampling_defaults(generation.values, generation.origin)
@@ -48,44 +67,34 @@ def read(folder: Path, config: Settings, vocabulary: int) -> Text:
         defaults["temperature"] = 0.0
     if unapplied := [key for key, idle in UNAPPLIED.items() if generation.values.get(key, idle) != idle]:
         notes.append(f"These settings of generation_config.json are not applied: {', '.join(unapplied)}.")
-    with tokenizer_errors(str(folder / "tokenizer.json")):
-        prefix, text = _prefix(tokenizer, options, special), tokenizer.to_str()
-    if any(token >= vocabulary for token in prefix):
-        raise CompileError(f"{folder}: the embedding has no row for the BOS token. Use this model's own tokenizer.")
-    return Text(text, TextSettings(templates, special, prefix, stop_ids, defaults), notes)
-
-
-def _tokenizer(path: Path, options: Settings) -> Tokenizer:
-    if not path.exists():
-        raise CompileError(
-            f"{path} is missing. Copy it from the original model, or write it with transformers: "
-            "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
-        )
     with tokenizer_errors(str(path)):
-        tokenizer = Tokenizer.from_str(read_text(path))
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    if getattr(tokenizer.model, "dropout", None):
-        tokenizer.model.dropout = None
-    # Tokens added by fine-tuning are sometimes listed only in tokenizer_config.json.
-    with tokenizer_errors(options.origin):
-        for number, entry in sorted((int(n), e) for n, e in options.section("added_tokens_decoder").values.items()):
-            if tokenizer.id_to_token(number) is None and tokenizer.token_to_id(entry["content"]) is None:
-                flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
-                tokenizer.add_tokens([AddedToken(entry["content"], **{f: entry[f] for f in flags if f in entry})])
-                if tokenizer.token_to_id(entry["content"]) != number:
-                    raise ValueError(f"the added token {entry['content']!r} cannot have the id {number}")
-    return tokenizer
+        prefix, text = _prefix(loaded, options, special), made.to_str()
+    if any(token >= vocabulary for token in prefix):
+        raise CompileError(f"{path}: the embedding has no row for the BOS token. Use this model's own tokenizer.")
+    return Text(text, TextSettings(chat, special, prefix, stop_ids, defaults), notes)
 
 
-def _check_size(tokenizer: Tokenizer, vocabulary: int, folder: Path) -> list[str]:
-    if (size := tokenizer.get_vocab_size(with_added_tokens=False)) > vocabulary:
+def _side_file(path: Path) -> Settings:
+    return Settings(read_json(path, optional=True), str(path))
+
+
+def _check_size(made: Tokenizer, vocabulary: int, path: Path) -> list[str]:
+    if (size := max(made.get_vocab(with_added_tokens=False).values(), default=0) + 1) > vocabulary:
         raise CompileError(
-            f"{folder / 'tokenizer.json'} has {size:,} tokens, but the embedding has only {vocabulary:,} rows. "
+            f"{path} has {size:,} tokens, but the embedding has only {vocabulary:,} rows. "
             "Use this model's own tokenizer."
         )
-    beyond = [token.content for number, token in tokenizer.get_added_tokens_decoder().items() if number >= vocabulary]
+    beyond = [token.content for number, token in made.get_added_tokens_decoder().items() if number >= vocabulary]
+    if (unnamed := vocabulary - made.get_vocab_size()) > max(vocabulary // 10, 2048):  # far more than padding
+        return [f"{unnamed:,} of the embedding's {vocabulary:,} rows have no token. Is {path.name} this model's?"]
     return [f"The embedding has no rows for these added tokens: {', '.join(beyond[:8])}."] if beyond else []
+
+
+def _compare(made: Tokenizer, tokens: Sequence[str]) -> list[str]:
+    # Converters respell a few added tokens, so only the ordinary ones are compared.
+    ordinary = made.get_vocab(with_added_tokens=False).items()
+    count = sum(number < len(tokens) and tokens[number] != token for token, number in ordinary)
+    return [f"--tokenizer and the model's own vocabulary differ at {count:,} ids."] if count else []
 
 
 def _special_tokens(settings: Settings) -> dict[str, str]:
@@ -94,7 +103,7 @@ def _special_tokens(settings: Settings) -> dict[str, str]:
         content = value.get("content") if isinstance(value, dict) else value
         if key.endswith("_token") and isinstance(content, str) and content:
             found[key] = content
-    return _encodable(found, settings.origin)
+    return encodable(found, settings.origin)
 
 
 def _ids(settings: Settings, key: str) -> list[int]:
@@ -102,36 +111,12 @@ def _ids(settings: Settings, key: str) -> list[int]:
     return [token for token in ids if 0 <= token < 1 << 31]  # old configs say -1 for none
 
 
-def _templates(folder: Path, settings: Settings) -> dict[str, str]:
-    """Files outrank the JSON, as in transformers."""
-    stated: Any = settings.values.get("chat_template", {})
-    if isinstance(stated, str):
-        stated = {"default": stated}
-    elif isinstance(stated, list) and all(isinstance(entry, dict) for entry in stated):
-        stated = {str(entry.get("name")): entry.get("template") for entry in stated}
-    if not isinstance(stated, dict) or not all(isinstance(template, str) for template in stated.values()):
-        raise settings.invalid("chat_template", "a template, or a list of named ones")
-    paths = {path.stem: path for path in sorted(folder.glob(f"{NAMED_TEMPLATES}/*.jinja"))}
-    if (folder / "chat_template.jinja").exists():
-        paths["default"] = folder / "chat_template.jinja"
-    templates = stated | {name: read_text(path) for name, path in paths.items()}
-    return _encodable({name: template for name, template in templates.items() if template}, settings.origin)
-
-
-def _encodable(strings: dict[str, str], origin: str) -> dict[str, str]:
-    try:
-        "".join([*strings, *strings.values()]).encode()
-    except UnicodeEncodeError:
-        raise CompileError(f"{origin} has a string that is not valid Unicode. Repair or replace the file.") from None
-    return strings
-
-
-def _prefix(tokenizer: Tokenizer, options: Settings, special: dict[str, str]) -> list[int]:
+def _prefix(loaded: tokenizer.Loaded, options: Settings, special: dict[str, str]) -> list[int]:
     """What the post-processor puts before a text. Llama's tokenizer class lets add_bos_token switch that off."""
     if not options.flag("add_bos_token", True) and "Llama" in options.text("tokenizer_class", ""):
         return []
-    probe = tokenizer.encode("a")
+    probe = loaded.tokenizer.encode("a")
     prefix: list[int] = probe.ids[: probe.sequence_ids.index(0)] if 0 in probe.sequence_ids else []
-    if not prefix and options.flag("add_bos_token") and "bos_token" in special:
-        return [token for token in [tokenizer.token_to_id(special["bos_token"])] if token is not None]
+    if not prefix and options.flag("add_bos_token", loaded.adds_bos) and "bos_token" in special:
+        return [token for token in [loaded.tokenizer.token_to_id(special["bos_token"])] if token is not None]
     return prefix

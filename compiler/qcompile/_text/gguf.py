@@ -8,35 +8,33 @@ from tokenizers import Tokenizer
 
 from qcompile._errors import CompileError
 from qcompile._json import Settings
-from qcompile._text import END_OF_TEXT, END_TOKENS, Text, sampling_defaults, tokenizer_errors
+from qcompile._text import END_OF_TEXT, END_TOKENS, Text, pieces, sampling_defaults, tokenizer_errors
+from qcompile._text.folder import Companions
+from qcompile._text.pieces import BYTE, CONTROL, NORMAL, UNUSED
 from qcompile._text.splitters import SPLITTERS, Splitter
 from qrun._artifact import TextSettings
 
 KEY = "tokenizer.ggml."
 TEMPLATE = "tokenizer.chat_template"
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 SPECIAL_IDS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where the file gives none
-SPACE = "\u2581"
-MAX_PIECE = 256  # characters in a SentencePiece token that merging can make
+END_IDS = ("eos", "eot", "eom")
 
 
-def read(metadata: Settings, vocabulary: int) -> Text:
+def read(metadata: Settings, vocabulary: int, template: str | None = None) -> Text:
     kind = metadata.text(KEY + "model")
     if kind not in ("gpt2", "llama"):
-        raise metadata.unsupported(f"the tokenizer {kind!r}", "byte-level BPE (gpt2) or SentencePiece (llama)")
+        raise metadata.unsupported(
+            f"the tokenizer {kind!r}", "BPE (gpt2) or SentencePiece (llama), or pass --tokenizer"
+        )
     tokens: list[str] = metadata.items(KEY + "tokens", str)
     types = _for_each_token(metadata, "token_type", int, [NORMAL] * len(tokens))
     if not 0 < len(tokens) <= vocabulary:
         raise CompileError(
             f"{metadata.origin} has {len(tokens):,} tokens for an embedding of {vocabulary:,} rows. Convert it again."
         )
-    ids = dict(SENTENCEPIECE_IDS) if kind == "llama" and len(tokens) > 2 else {}
-    for name in (*SPECIAL_IDS.values(), "eot", "eom"):
-        number = metadata.values.get(f"{KEY}{name}_token_id")
-        if type(number) is int and 0 <= number < len(tokens):  # some converters wrote -1 for none
-            ids[name] = number
-    stops = {ids[name] for name in ("eos", "eot", "eom") if name in ids}
+    ids = _special_ids(metadata, len(tokens))
+    stops = {ids[name] for name in END_IDS if name in ids}
     for number, token in enumerate(tokens):
         # Old converters left turn markers as ordinary tokens; llama.cpp repairs those by name too.
         if token in END_TOKENS or (token in END_OF_TEXT and types[number] == CONTROL):
@@ -48,12 +46,7 @@ def read(metadata: Settings, vocabulary: int) -> Text:
         parts, adds_bos = _byte_level(metadata, tokens, types, splitter), splitter.adds_bos
     else:
         parts, adds_bos = _sentencepiece(metadata, tokens, types, ids.get("unknown", 0)), True
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    added = [
-        {"id": number, "content": token, **flags, "special": types[number] != USER_DEFINED}
-        for number, token in enumerate(tokens)
-        if token and types[number] in (UNKNOWN, CONTROL, USER_DEFINED)
-    ]
+    added = pieces.added_tokens(tokens, types)
     if re.search("phi-?3", metadata.text("general.name", ""), re.IGNORECASE):
         for entry in added:  # no key says that Phi-3's markers swallow the space after them: llama.cpp goes by name
             entry["rstrip"] = entry["content"] not in ("<unk>", "<s>", "<|endoftext|>")
@@ -61,16 +54,41 @@ def read(metadata: Settings, vocabulary: int) -> Text:
     with tokenizer_errors(metadata.origin):
         Tokenizer.from_str(tokenizer)
 
-    sampling = {"temperature": "temp", "top_p": "top_p", "top_k": "top_k"}
-    stated = {key: metadata.values.get(f"general.sampling.{name}") for key, name in sampling.items()}
     settings = TextSettings(
-        chat_templates=_templates(metadata),
+        chat_templates={"default": template} if template else _templates(metadata),
         special_tokens={variable: tokens[ids[name]] for variable, name in SPECIAL_IDS.items() if name in ids},
         prefix_ids=[ids["bos"]] if metadata.flag(KEY + "add_bos_token", adds_bos) and "bos" in ids else [],
         stop_ids=sorted(stops),
-        generation=sampling_defaults(stated, metadata.origin),
+        generation=sampling_defaults(_sampling(metadata), metadata.origin),
     )
     return Text(tokenizer, settings, [])
+
+
+def companions(metadata: Settings) -> Companions:
+    """What still holds when --tokenizer replaces the file's tokenizer, in the spelling of Hugging Face's files."""
+    tokens = metadata.items(KEY + "tokens", str, [])
+    ids = _special_ids(metadata, len(tokens))
+    options: dict[str, Any] = {variable: tokens[ids[name]] for variable, name in SPECIAL_IDS.items() if name in ids}
+    options["add_bos_token"] = metadata.values.get(KEY + "add_bos_token")
+    stops = [ids[name] for name in END_IDS if name in ids]
+    stops += [number for number, token in enumerate(tokens) if token in END_TOKENS]
+    sections: tuple[dict[str, Any], ...] = options, {}, _sampling(metadata) | {"eos_token_id": stops}
+    stated, special, generation = (Settings(section, metadata.origin) for section in sections)
+    return Companions(stated, special, generation, _templates(metadata), tokens)
+
+
+def _special_ids(metadata: Settings, count: int) -> dict[str, int]:
+    ids = dict(SENTENCEPIECE_IDS) if metadata.values.get(KEY + "model") == "llama" and count > 2 else {}
+    for name in (*SPECIAL_IDS.values(), *END_IDS):
+        number = metadata.values.get(f"{KEY}{name}_token_id")
+        if type(number) is int and 0 <= number < count:  # some converters wrote -1 for none
+            ids[name] = number
+    return ids
+
+
+def _sampling(metadata: Settings) -> dict[str, Any]:
+    names = {"temperature": "temp", "top_p": "top_p", "top_k": "top_k"}
+    return {key: metadata.values.get(f"general.sampling.{name}") for key, name in names.items()}
 
 
 def _for_each_token(metadata: Settings, key: str, kind: type, default: list[Any]) -> list[Any]:
@@ -90,7 +108,7 @@ def _splitter(metadata: Settings) -> Splitter:
     if name not in SPLITTERS:
         raise CompileError(
             f"{metadata.origin}: the pre-tokenizer {name!r} ({KEY}pre) is not supported, and a guess would give wrong "
-            f"token ids. Compile the original safetensors model, or a GGUF with one of: {', '.join(sorted(SPLITTERS))}."
+            f"token ids. Pass the original model as --tokenizer, or use a GGUF with: {', '.join(sorted(SPLITTERS))}."
         )
     return SPLITTERS[name]
 
@@ -126,28 +144,8 @@ def _byte_level(metadata: Settings, tokens: list[str], types: list[int], splitte
 
 
 def _sentencepiece(metadata: Settings, tokens: list[str], types: list[int], unknown: int) -> dict[str, Any]:
-    """SentencePiece joins the neighbours that make the best-scoring token: BPE with a merge for each way to cut one."""
     scores = _for_each_token(metadata, "scores", float, [0.0] * len(tokens))
     vocabulary = _vocabulary(tokens, types)
-    pieces = {token for token, number in vocabulary.items() if types[number] != BYTE and len(token) <= MAX_PIECE}
-    # Among equal scores the leftmost pair wins. Preferring a long left part does the same in runs of one character.
-    ranked = sorted(
-        (-scores[number], -cut, number, token[:cut], token[cut:])
-        for token, number in vocabulary.items()
-        if token in pieces
-        for cut in range(1, len(token))
-        if token[:cut] in pieces and token[cut:] in pieces
-    )
-    normalizers: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
-    decoders: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": SPACE}, "content": " "}]
-    decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
-    if metadata.flag(KEY + "add_space_prefix", True):
-        # A normalizer runs on each stretch between special tokens, which is where llama.cpp adds its space.
-        normalizers.insert(0, {"type": "Prepend", "prepend": SPACE})
-        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-    model = {"type": "BPE", "unk_token": tokens[unknown], "fuse_unk": True, "byte_fallback": True}
-    return {
-        "normalizer": {"type": "Sequence", "normalizers": normalizers},
-        "decoder": {"type": "Sequence", "decoders": decoders},
-        "model": model | {"vocab": vocabulary, "merges": [entry[3:] for entry in ranked]},
-    }
+    joinable = [token for token, number in vocabulary.items() if types[number] != BYTE]
+    model = pieces.bpe(vocabulary, scores, joinable, tokens[unknown])
+    return pieces.spaces(metadata.flag(KEY + "add_space_prefix", True)) | {"model": model}
