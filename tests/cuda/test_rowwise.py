@@ -13,9 +13,8 @@ VOCABULARIES = (7, 4999)
 @pytest.fixture(scope="module")
 def rig(make_rig):
     norms = [rowwise.norm(width, "f16") for width in WIDTHS]
-    return make_rig(
-        [*norms, rowwise.permute(321), rowwise.gate(321, "bf16", "silu"), *map(rowwise.sample, VOCABULARIES)]
-    )
+    permutes = [rowwise.permute(321, decode)[0] for decode in (False, True)]
+    return make_rig([*norms, *permutes, rowwise.gate(321, "bf16", "silu"), *map(rowwise.sample, VOCABULARIES)])
 
 
 def padded(values, fill=0.0):
@@ -33,11 +32,13 @@ def test_norm_of_chosen_rows(rig, width):
     np.testing.assert_allclose(from_bits(output, "f16"), padded(want[[3, 1]]), rtol=2**-10, atol=1e-7)
 
 
-def test_permute(rig):
+@pytest.mark.parametrize("decode", [False, True])
+def test_permute(rig, decode):
     order = np.random.default_rng(0).permutation(321).astype(np.int32)
     source = padded(np.arange(1, 643).reshape(2, 321)).astype(np.uint16)
     output = np.zeros_like(source)
-    rig.launch(rowwise.permute(321), [2], order, source, output, 0)
+    kernel, blocks = rowwise.permute(321, decode)
+    rig.launch(kernel, [2, blocks], order, source, output, 0)
     assert np.array_equal(output, padded(source[:, order]))
 
 

@@ -95,9 +95,10 @@ class _Program:
 
     def permute(self, stage: PermuteStage) -> None:
         output, order = stage.output, self.weights.table("order", stage.order.astype(np.int32))
-        kernel = rowwise.permute(output.width)
         for read, to in zip(self._operands(stage.source), self._operands(output), strict=True):
-            self._launch(kernel, [order, read.buffer, to.buffer, to.lane_order], [Extent(by=output.rows)], to.when)
+            kernel, blocks = rowwise.permute(output.width, decode=to.lane_order.value == 1)
+            grid = [Extent(by=output.rows), Extent(blocks)]
+            self._launch(kernel, [order, read.buffer, to.buffer, to.lane_order], grid, to.when)
 
     def project(self, stage: ProjectStage) -> None:
         weight, source, output = stage.weight, stage.source, stage.output

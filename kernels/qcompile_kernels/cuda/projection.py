@@ -40,6 +40,7 @@ class GemvTile:
     tokens: int
     warps: int
     depth: int
+    unroll: int = 2
 
 
 @dataclass(frozen=True)
@@ -91,12 +92,7 @@ def kernel(p: Projection, tile: Tile) -> Unbuilt:
     common = {"p": p, "tile": tile, "layout": layout, "operand": p.operand}
     if isinstance(tile, GemvTile):
         ring_bytes = max(tile.depth * layout.chunk_bytes, tile.tokens * STRIP_ROWS * 4)
-        turns = -(-p.chunks // tile.warps)
-        unroll = turns if turns <= 16 else 2 * tile.depth
-        shared_bytes = tile.warps * ring_bytes
-        return from_template(
-            "gemv", "gemv", tile.warps * 32, shared_bytes, ring_bytes=ring_bytes, unroll=unroll, **common
-        )
+        return from_template("gemv", "gemv", tile.warps * 32, tile.warps * ring_bytes, ring_bytes=ring_bytes, **common)
     stages = _stages(p, tile)
     return from_template(
         "gemm", "gemm", (tile.warpgroups + 1) * 128, stages * _stage_bytes(p, tile), stages=stages, **common

@@ -19,8 +19,12 @@ def norm(width: int, dtype: Float) -> Unbuilt:
 
 
 @cache
-def permute(width: int) -> Unbuilt:
-    return from_template("permute", "permute", block_threads(pitch(width) // 8, 1024), width=width, pitch=pitch(width))
+def permute(width: int, decode: bool) -> tuple[Unbuilt, int]:
+    """With the blocks for each row. Few rows are spread over the GPU; with many, a row stays in one L1 cache."""
+    threads = 256 if decode else block_threads(pitch(width) // 8, 1024)
+    turns = 1 if decode else -(-width // threads)
+    kernel = from_template("permute", "permute", threads, width=width, pitch=pitch(width), turns=turns)
+    return kernel, -(-width // (threads * turns))
 
 
 @cache
