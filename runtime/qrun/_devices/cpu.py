@@ -78,6 +78,7 @@ class CpuDevice:
 
         self._program = Program(plan.programs["text"], kernel, address)
         self._mapped = [weights, *caches]
+        self._latest = self._buffers["sampled"].view(np.int32)
         self._sampled: deque[Indices] = deque()
         self._running = threading.Lock()  # `close` must not unmap memory under a step
         self._pool = Pool(pool_library, threads)
@@ -94,7 +95,7 @@ class CpuDevice:
             outputs = len(step.output_rows)
             self._program.set_counts(len(step.tokens), outputs, len(step.starts) - 1)
             self._pool.run(self._program)
-            self._sampled.append(self._buffers["sampled"][: 4 * outputs].view(np.int32).copy())
+            self._sampled.append(self._latest[:outputs].copy())
 
     def collect(self) -> Indices:
         return self._sampled.popleft()
@@ -116,14 +117,15 @@ class CpuDevice:
             if (size := len(getattr(step, name))) > len(array):
                 raise RunError(f"A step has {size} {name}, and the device has room for {len(array)}.")
         page_tokens = self._plan.caches["kv"].page_tokens
-        for name, values, stop in (
-            ("token id", step.tokens, self._plan.vocabulary),
-            ("cache slot", step.slots, self.pages * page_tokens),
-            ("cache page", step.pages, self.pages),
-            ("output row", step.output_rows, len(step.tokens)),
-            ("page table entry", step.page_starts + (step.lengths - 1) // page_tokens, len(step.pages)),
+        ends = zip(step.page_starts.tolist(), step.lengths.tolist(), strict=True)
+        # On the few values of a decode step, lists are quicker than NumPy.
+        for name, numbers, stop in (
+            ("token id", step.tokens.tolist(), self._plan.vocabulary),
+            ("cache slot", step.slots.tolist(), self.pages * page_tokens),
+            ("cache page", step.pages.tolist(), self.pages),
+            ("output row", step.output_rows.tolist(), len(step.tokens)),
+            ("page table entry", [start + (length - 1) // page_tokens for start, length in ends], len(step.pages)),
         ):
-            numbers = values.tolist()  # far quicker than NumPy on the few values of a decode step
             if numbers and not 0 <= min(numbers) <= max(numbers) < stop:
                 raise RunError(f"A step's {name} lies outside 0 to {stop - 1}.")
 

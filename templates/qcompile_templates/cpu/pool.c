@@ -10,9 +10,9 @@
 
 #define EXPORT __attribute__((visibility("default")))
 #define OWN_LINE __attribute__((aligned(128)))
-#define SPINS 256       // a round of spinning: a few microseconds
-#define IDLE_ROUNDS 64  // before a worker sleeps: enough to span the gap between two decode steps
-#define WAIT_ROUNDS 32  // before the caller sleeps on an unfinished task
+#define SPINS 256        // a round of spinning: a few microseconds
+#define IDLE_ROUNDS 128  // before a worker sleeps: enough to span the gap between two decode steps
+#define WAIT_ROUNDS 32   // before the caller sleeps on an unfinished task
 
 typedef int64_t i64;
 

@@ -53,7 +53,8 @@ INLINE void write_row(float *to, const float *from, int size, i64 room, int adds
 static void finish(const Project *a, i64 panel, i64 row, float *sums) {
     float *to = a->output + row * a->output_pitch;
     if (a->bias) {
-        UNROLL for (int i = 0; i < PANEL; i += LANES) store(sums + i, load(sums + i) + load(a->bias + panel * PANEL + i));
+        const float *bias = a->bias + panel * PANEL;
+        UNROLL for (int i = 0; i < PANEL; i += LANES) store(sums + i, load(sums + i) + load(bias + i));
     }
     if (a->epilogue == EPILOGUE_GATE) {
         float gated[PANEL / 2] ALIGNED;
