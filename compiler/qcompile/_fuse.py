@@ -1,6 +1,7 @@
 """Fold a graph's operations into the few stages that targets have kernels for."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import TypeVar
 
@@ -9,8 +10,19 @@ import numpy as np
 from qcompile._dtypes import Dtypes
 from qcompile._errors import CompileError
 from qcompile._graph import Add, Attention, Embed, Gate, Graph, Linear, Norm, Operation, Rope, Value, Vector
-from qcompile._matrix import interleave, stack
-from qcompile._stages import GATE_RUN, AttendStage, Edge, EmbedStage, GateStage, NormStage, ProjectStage, Scaling, Stage
+from qcompile._matrix import Matrix, interleave, stack
+from qcompile._stages import (
+    GATE_RUN,
+    AttendStage,
+    Edge,
+    EmbedStage,
+    GateStage,
+    NormStage,
+    PermuteStage,
+    ProjectStage,
+    Scaling,
+    Stage,
+)
 
 _Kind = TypeVar("_Kind", bound=Operation)
 
@@ -38,10 +50,13 @@ class _Fuser:
         self.stages: list[Stage] = []
         self.waiting: dict[Value, Operation] = {}
         self.held: dict[Edge, Value] = {}  # equal edges share storage, so each holds only its latest value
+        self.permuted: dict[Edge, tuple[Value, bytes]] = {}  # likewise, with the order that the value is in
 
     def visit(self, operation: Operation) -> None:
         match operation:
             case Embed():
+                if operation.table.order is not None:
+                    raise _unsupported(operation.output, "an embedding cannot have act-order")
                 self.stages.append(EmbedStage(self.write(operation.output, "residual"), operation.table))
             case Norm() if operation.source not in self.waiting:
                 self.norm(operation)
@@ -71,6 +86,17 @@ class _Fuser:
                 return edge
         raise _unsupported(value, "it is not in a buffer when a later stage needs it")
 
+    def operand(self, value: Value, weight: Matrix) -> Edge:
+        """The value with its columns in the order that the matrix stores them in."""
+        source = self.read(value)
+        if weight.order is None:
+            return source
+        edge, contents = replace(source, role="permuted"), (value, weight.order.tobytes())
+        if self.permuted.get(edge) != contents:
+            self.permuted[edge] = contents
+            self.stages.append(PermuteStage(edge, source, weight.order))
+        return edge
+
     def claim(self, value: Value, kind: type[_Kind]) -> _Kind:
         operation = self.waiting.pop(value, None)
         if not isinstance(operation, kind):
@@ -86,11 +112,11 @@ class _Fuser:
     def store(self, linears: Sequence[Linear], output: Edge) -> None:
         """Side by side in `output`. Neighbours that can share a kernel become one matrix."""
         column = 0
-        for (source, _), neighbours in groupby(linears, lambda linear: (linear.source, linear.weight.encoding)):
+        for (source, _), neighbours in groupby(linears, lambda linear: (linear.source, linear.weight.kind)):
             run = list(neighbours)
             weight, biases = stack([linear.weight for linear in run]), _biases(run)
             bias = np.concatenate(biases) if biases else None
-            self.stages.append(ProjectStage(output, self.read(source), weight, bias, "store", column))
+            self.stages.append(ProjectStage(output, self.operand(source, weight), weight, bias, "store", column))
             column += weight.rows
 
     def rotated(self, value: Value, head_size: int) -> tuple[Linear, Scaling | None, Vector]:
@@ -132,7 +158,7 @@ class _Fuser:
 
     def gate(self, operation: Gate) -> None:
         gate, up = self.claim(operation.gate, Linear), self.claim(operation.up, Linear)
-        if (gate.source, gate.weight.encoding) != (up.source, up.weight.encoding):
+        if (gate.source, gate.weight.kind) != (up.source, up.weight.kind):
             both = Edge("gate_up", 2 * operation.output.width)
             self.store([gate, up], both)
             self.stages.append(GateStage(self.write(operation.output, "hidden"), both, operation.activation))
@@ -141,14 +167,15 @@ class _Fuser:
         if biases := _biases([gate, up]):
             runs = [np.pad(half, (0, -len(half) % GATE_RUN)).reshape(-1, GATE_RUN) for half in biases]
             bias = np.stack(runs, axis=1).ravel()
-        source, output = self.read(gate.source), self.write(operation.output, "hidden")
+        source, output = self.operand(gate.source, weight), self.write(operation.output, "hidden")
         self.stages.append(ProjectStage(output, source, weight, bias, "gate", activation=operation.activation))
 
     def add(self, add: Add) -> None:
         update, residual = self.claim(add.update, Linear), self.read(add.residual)
         if residual.role != "residual":
             raise _unsupported(add.output, "only the residual stream can be added to")
-        self.stages.append(ProjectStage(residual, self.read(update.source), update.weight, update.bias, "add"))
+        source = self.operand(update.source, update.weight)
+        self.stages.append(ProjectStage(residual, source, update.weight, update.bias, "add"))
         self.held[residual] = add.output
 
 

@@ -7,7 +7,7 @@ from pass 0 shows how far correct kernels may stray on this very model. All pass
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from qcompile._errors import CompileError
 from qcompile._graph import Add, Attention, Embed, Gate, Graph, Linear, Norm, Operation, Rope, Value, Vector
 from qcompile._matrix import Matrix
 from qcompile._threads import thread_pool
+from qcompile_kernels.encoding import Encoding
 
 _INT8_BLOCK = 32
 _SIGNIFICANT_BITS = {"bf16": 8, "f16": 11, "f32": 24}
@@ -109,23 +110,30 @@ class _Evaluator:
                 return values[operation.residual] + values[operation.update]
 
     def linear(self, linear: Linear) -> Tensor:
-        matrix, (exact, *others) = linear.weight, self.values[linear.source]
+        matrix, source = linear.weight, self.values[linear.source]
+        exact, *others = source if matrix.order is None else source[..., torch.tensor(matrix.order, dtype=torch.int64)]
         rounded = [_round_input(x, rounding, matrix) for x, rounding in zip(others, self.roundings, strict=True)]
-        inputs = torch.cat([exact, *rounded])
-        outputs = torch.empty(len(inputs), matrix.rows, dtype=torch.float32)
+        inputs = torch.stack([exact, *rounded])
+        outputs = torch.empty(*inputs.shape[:2], matrix.rows, dtype=torch.float32)
+        passes: dict[Encoding, list[int]] = {matrix.encoding: [0]}
+        for index, rounding in enumerate(self.roundings, 1):
+            passes.setdefault(_round_table(matrix.encoding, rounding), []).append(index)
+        batches = [(encoding, indices, inputs[indices]) for encoding, indices in passes.items()]
 
         def multiply(span: tuple[int, int]) -> float:
             torch.get_num_threads()  # a new thread takes up torch's limit only when asked for it
             with np.errstate(all="ignore"):  # a damaged weight is reported by name, below
-                weights = _tensor(matrix.read(*span).weights())
-            outputs[:, slice(*span)] = inputs @ weights.T
+                block = matrix.read(*span)
+                for encoding, indices, batch in reversed(batches):  # ending with the exact weights
+                    weights = _tensor(replace(block, encoding=encoding).weights())
+                    outputs[indices, :, slice(*span)] = batch @ weights.T
             return _peak(weights)
 
         self.peaks[matrix] = max(self.pool.map(multiply, matrix.spans()))
         self.advance(matrix.rows * matrix.columns)
         if linear.bias is not None:
             outputs += _tensor(linear.bias)
-        return outputs.view(-1, len(self.tokens), matrix.rows)
+        return outputs
 
     def attention(self, attention: Attention) -> Tensor:
         def cached(passes: Tensor) -> Tensor:
@@ -166,9 +174,24 @@ def _rotate(source: Tensor, head_size: int, frequencies: Vector) -> Tensor:
 
 def _round_input(source: Tensor, rounding: Rounding, matrix: Matrix) -> Tensor:
     if rounding.inputs == "int8":
-        return _round_int8(source) if matrix.encoding.quantized else source
+        return _round_int8(source) if _takes_int8(matrix.encoding) else source
     # A GPU also rounds weights of any other type to the input's. One bit fewer stands in for that.
     return _round_float(source, _SIGNIFICANT_BITS[rounding.inputs] - (matrix.encoding.values != rounding.inputs))
+
+
+def _takes_int8(encoding: Encoding) -> bool:
+    """The cpu target multiplies in integers where the levels are small whole numbers, or halves of them."""
+    if encoding.values == "table":
+        return all(float(level).is_integer() and abs(level) <= 128 for level in encoding.table)
+    return encoding.values in ("int", "e2m1")
+
+
+def _round_table(encoding: Encoding, rounding: Rounding) -> Encoding:
+    """A GPU holds a table in its operands' type. Every weight of one level is then off in the same way."""
+    if encoding.values != "table" or rounding.inputs == "int8":
+        return encoding
+    levels = _round_float(torch.tensor(encoding.table, dtype=torch.float32), _SIGNIFICANT_BITS[rounding.inputs])
+    return replace(encoding, table=tuple(levels.tolist()))
 
 
 def _round_float(source: Tensor, bits: int) -> Tensor:

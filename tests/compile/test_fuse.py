@@ -10,7 +10,7 @@ from qcompile._dtypes import resolve
 from qcompile._fuse import fuse
 from qcompile._graph import Add, Linear, Rope
 from qcompile._reference import evaluate
-from qcompile._stages import GATE_RUN, AttendStage, EmbedStage, GateStage, NormStage, ProjectStage
+from qcompile._stages import GATE_RUN, AttendStage, EmbedStage, GateStage, NormStage, PermuteStage, ProjectStage
 from support.graphs import BF16, INT4, INT8, random_graph
 
 PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down", "head")
@@ -53,6 +53,8 @@ def interpret(stages, tokens):
                 output[:] = whole(stage.table)[tokens]
             case NormStage():
                 output[:] = rms_norm(source, stage.scaling)
+            case PermuteStage():
+                output[:] = source[:, stage.order]
             case AttendStage():
                 output[:] = attend(stage, source)
             case GateStage():
@@ -73,12 +75,13 @@ def interpret(stages, tokens):
 @given(
     encodings=st.dictionaries(st.sampled_from(PROJECTIONS), st.sampled_from([INT8, BF16])),
     biased=st.sets(st.sampled_from(PROJECTIONS)),
+    orders=st.dictionaries(st.sampled_from(PROJECTIONS), st.integers(0, 1)),
     head_norms=st.booleans(),
     hidden=st.integers(1, 70),
     target=st.sampled_from(["cpu", "sm90"]),
 )
-def test_stages_compute_what_the_graph_does(encodings, biased, head_norms, hidden, target):
-    graph = random_graph(encodings=encodings, biased=biased, head_norms=head_norms, hidden=hidden)
+def test_stages_compute_what_the_graph_does(encodings, biased, orders, head_norms, hidden, target):
+    graph = random_graph(encodings=encodings, biased=biased, orders=orders, head_norms=head_norms, hidden=hidden)
     tokens = [5, 299, 0, 17, 5, 123]
     logits = interpret(fuse(graph, resolve(graph, target)), tokens)
     np.testing.assert_allclose(logits, evaluate(graph, tokens).logits, atol=1e-4)
@@ -103,6 +106,13 @@ def test_only_neighbours_of_one_encoding_stack():
     assert projections(v=INT8)[:2] == [("0.q+0.k", "store", 0), ("0.v", "store", 192)]
     assert projections(k=INT8)[:3] == [("0.q", "store", 0), ("0.k", "store", 128), ("0.v", "store", 192)]
     assert projections(up=INT8)[2:4] == [("0.gate", "store", 0), ("0.up", "store", 100)]
+
+
+def test_neighbours_share_a_permutation_even_if_they_cannot_stack():
+    graph = random_graph(layers=1, encodings={"k": INT8}, orders={"q": 0, "k": 0, "v": 1, "gate": 0, "up": 0})
+    stages = [stage for stage in fuse(graph) if isinstance(stage, PermuteStage | ProjectStage)]
+    names = [stage.weight.name if isinstance(stage, ProjectStage) else "order" for stage in stages]
+    assert " ".join(names) == "order 0.q 0.k order 0.v 0.o order 0.gate*0.up 0.down head"
 
 
 def test_only_the_last_norm_and_the_head_work_on_output_rows():

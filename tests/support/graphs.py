@@ -1,5 +1,7 @@
 """Small random graphs, built in memory with no checkpoint."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from qcompile._graph import Add, Attention, Embed, Gate, Graph, Linear, Norm, Rope, Value
@@ -29,6 +31,7 @@ def random_graph(
     *,
     encodings=None,
     gains=None,
+    orders=None,
     biased=(),
     head_norms=False,
     layers=2,
@@ -38,7 +41,7 @@ def random_graph(
     context=256,
     seed=0,
 ):
-    """A Llama-like decoder. `encodings`, `gains` and `biased` go by projection: q, k, v, o, gate, up, down, head."""
+    """A Llama-like decoder. Options go by projection: q, k, v, o, gate, up, down, head. `orders` seed act-order."""
     rng, operations, head_size = np.random.default_rng(seed), [], 32
     frequencies = (1e4 ** -np.linspace(0, 1, head_size // 2, endpoint=False)).astype(np.float32)
 
@@ -50,7 +53,11 @@ def random_graph(
         role = name.rpartition(".")[2]
         chosen, gain = (encodings or {}).get(role, encoding), (gains or {}).get(role, 1.0)
         bias = rng.normal(0, 0.5, rows).astype(np.float32) if role in biased else None
-        return emit(Linear, name, rows, source, random_matrix(name, rows, source.width, chosen, rng, gain), bias)
+        matrix = random_matrix(name, rows, source.width, chosen, rng, gain)
+        if role in (orders or {}):
+            order = np.random.default_rng(orders[role]).permutation(source.width)
+            matrix = replace(matrix, order=order.astype(np.int32))
+        return emit(Linear, name, rows, source, matrix, bias)
 
     def norm(name, source, size):
         return emit(Norm, name, source.width, source, rng.uniform(0.5, 1.5, size).astype(np.float32), 1e-5)
