@@ -18,7 +18,7 @@ from qcompile_kernels.encoding import STORAGE, widen
 
 HARMLESS = {
     r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)": "rope frequencies are computed from the config",
-    r".*\.(k_scale|v_scale|kv_scale)": "a scale for an 8-bit cache, which is not used",
+    **_formats.CALIBRATION,
     wrappers.OTHER_SENSES: "for images or sound, which are not taken",
     r"(model\.)?mtp(_layers)?\..*": "drafts further tokens, which only speculative decoding needs",
     r"v_head\.summary\.(weight|bias)": "a value head, which only training needs",
@@ -33,11 +33,15 @@ class Stored:
     format: str
     tensors: list[Tensor]
 
+    @property
+    def size(self) -> int:
+        return sum(tensor.size for tensor in self.tensors)
+
 
 class StoredWeights(Weights):
     def __init__(self, contents: Contents, quick: bool = False) -> None:
         """If `quick`, a copy is judged by its first rows."""
-        _formats.check_method(contents.quantization)
+        self.notes = _formats.check_method(contents.quantization)
         self._contents, self._quick = contents, quick
         renamed = wrappers.usual_names(contents.tensors, contents.config.origin)
         self._tensors = {renamed.get(name, name): tensor for name, tensor in contents.tensors.items()}

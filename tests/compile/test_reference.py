@@ -6,9 +6,12 @@ import torch
 
 from qcompile import CompileError, _checkpoint, _matrix, _threads
 from qcompile._dtypes import Rounding
+from qcompile._graph import Embed, Graph, Linear, Value
+from qcompile._matrix import Matrix
 from qcompile._reference import _round_float, evaluate
 from qcompile._sample import sample_tokens
-from support import checkpoints
+from qcompile_kernels.encoding import Block, Encoding
+from support import checkpoints, schemes
 from support.graphs import BF16, F32, random_graph
 
 TOKENS = list(range(3, 300, 9))
@@ -57,6 +60,30 @@ def test_rounded_passes_stray_in_proportion_to_their_precision():
     errors = {r: np.median(checkpoints.relative_errors(got, reference.logits)) for r, got in reference.rounded.items()}
     assert 6 < errors[coarse] / errors[fine] < 11  # three bits
     assert errors[exact] < 1e-5  # the cpu rounds inputs only for quantized matrices
+
+
+@pytest.mark.parametrize(
+    ("scheme", "rounds"),
+    [(schemes.gptq(shuffled=True), True), (schemes.ct_nvfp4(), True), (schemes.fp8(), False), (schemes.bnb(), False)],
+)
+def test_the_cpu_pass_rounds_inputs_only_for_integer_levels(tmp_path, scheme, rounds):
+    graph = _checkpoint.load(schemes.quantized(tmp_path, scheme).path).graph
+    reference = evaluate(graph, TOKENS, [Rounding("int8", "f32")])
+    error = np.median(checkpoints.relative_errors(*reference.rounded.values(), reference.logits))
+    assert 1e-3 < error < 0.05 if rounds else error < 1e-5
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("f16", torch.float16)])
+def test_a_gpu_pass_rounds_a_table(name, dtype):
+    table, scales = torch.tensor(schemes.NF4), np.ones((16, 1), np.float32)
+    block = Block(Encoding("table", 4, 16, table=tuple(table.tolist())), np.indices((16, 16), np.uint8)[0], scales)
+    ones = Block(F32, np.eye(16, dtype=np.float32))
+    embedded = Embed(Value("x", 16), Matrix("table", 16, 16, F32, lambda start, stop: ones[start:stop]))
+    weight = Matrix("head", 16, 16, block.encoding, lambda start, stop: block[start:stop])
+    graph = Graph("levels", (embedded, Linear(Value("y", 16), embedded.output, weight, None)), 16)
+    reference = evaluate(graph, [3, 4], [Rounding(name, "f32")])
+    np.testing.assert_array_equal(reference.logits[0], table)
+    np.testing.assert_array_equal(reference.rounded[name, "f32"][0], table.to(dtype).float())
 
 
 @pytest.mark.parametrize(("bits", "dtype"), [(8, torch.bfloat16), (11, torch.float16)])

@@ -1,6 +1,7 @@
 """Every format gives exactly the values that an independent tool reads from the same file."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,9 +9,11 @@ import torch
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
+import qcompile
+import qrun
 from qcompile import _formats
 from qcompile._checkpoint import load
-from support import checkpoints
+from support import checkpoints, schemes
 from support.editing import (
     assert_matches,
     assert_refused,
@@ -131,9 +134,8 @@ def test_side_file_that_contradicts_the_config(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"g_idx": lambda index: index.flip(0)}, ["g_idx", "act-order"]),
-        ({"g_idx": lambda index: index[1:]}, ["g_idx", "[127]"]),
-        ({"qweight": lambda words: words.repeat(2, 1), "qzeros": lambda zeros: zeros.repeat(1, 2)}, ["8-bit"]),
+        ({"g_idx": lambda index: index[8:]}, ["g_idx", "[120]"]),
+        ({"qzeros": lambda zeros: zeros.repeat(1, 3)}, ["qzeros", "2, 3, 4 or 8 bits"]),
         ({"qweight": lambda words: words.float()}, ["qweight", "I32"]),
         ({"scales": lambda scales: scales[:1]}, ["scales", "[2, 192]"]),
         ({"scales": lambda scales: scales.index_fill(1, torch.tensor(7), torch.nan)}, ["scales", "NaN"]),
@@ -151,7 +153,7 @@ def test_bad_gptq_tensors(tmp_path, changes, words):
 @pytest.mark.parametrize(
     ("settings", "word"),
     [
-        ({"quant_method": "awq"}, "'awq'"),
+        ({"quant_method": "aqlm"}, "'aqlm'"),
         ({"quant_method": None}, "qweight"),
         ({"checkpoint_format": "bitblas"}, "'bitblas'"),
         ({"is_marlin_format": True}, "'marlin'"),
@@ -171,9 +173,6 @@ def test_unknown_types(tmp_path):
     checkpoints.safetensors(tmp_path)
     edit_tensors(tmp_path, {f"{UP}.weight": lambda weight: weight.to(torch.float8_e4m3fn)})
     assert_refused(tmp_path, UP, "F8_E4M3", "BF16")
-    pytest.importorskip("gguf")
-    case = checkpoints.gguf(tmp_path, types={"blk.1.ffn_up": "MXFP4", "": "Q8_0"})
-    assert_refused(case.path, "blk.1.ffn_up.weight", "MXFP4", "Q5_1")
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
@@ -195,17 +194,19 @@ def test_gguf_blocks_that_are_not_finite(tmp_path, offset, word):
 
 
 def test_a_new_format_is_one_file(tmp_path, monkeypatch, request):
-    (tmp_path / "novel.py").write_text(
-        "from qcompile._formats import Module, plain\n"
-        "SUPPORTED, METHODS = 'novel', ('novel',)\n"
-        "def read(module):\n"
-        "    if 'novel' in module.tensors:\n"
-        "        return plain.read(Module(module.name, {'weight': module.take('novel')}, module.quantization))\n"
-    )
+    """The file is the example in the docs, and it takes the model all the way to a served answer."""
+
+    def write(rng, rows, columns):
+        codes, steps = rng.integers(-127, 128, (rows, columns), np.int8), rng.uniform(5e-4, 2e-3, rows).astype("f4")
+        return {"codes": codes, "steps": steps}, codes * steps[:, None]
+
+    case = schemes.quantized(tmp_path / "model", schemes.Scheme({"quant_method": "row-int8"}, write))
+    assert_refused(case.path, "'row-int8'")
+    page = (Path(__file__).parents[2] / "docs/formats.md").read_text()
+    (tmp_path / "row_int8.py").write_text(page.partition("## Adding a format")[2].split("```python")[1].split("```")[0])
     monkeypatch.setattr(_formats, "__path__", [*_formats.__path__, str(tmp_path)])
     _formats.formats.cache_clear()
     request.addfinalizer(_formats.formats.cache_clear)
-    case = checkpoints.safetensors(tmp_path / "model")
-    edit_json(case.path / "config.json", quantization_config={"quant_method": "novel"})
-    edit_tensors(case.path, {f"{UP}.weight": None, f"{UP}.novel": torch.from_numpy(case.weights[f"{UP}.weight"])})
     assert_matches(case)
+    with qrun.load(qcompile.compile(case.path, target="cpu", output=tmp_path / "artifact")) as engine:
+        assert np.median(checkpoints.relative_errors(engine.logits(case.tokens), case.logits)) < 0.03

@@ -1,8 +1,9 @@
-"""Formats: ways to store a matrix in tensors. Every module in this package is one, and defines
+"""Formats: ways to store a matrix in tensors. Every module here without a leading underscore is one, and defines
 
 SUPPORTED: str                            what it reads, for error messages
 METHODS: tuple[str, ...]                  the values of quant_method that it implements
 read(module: Module) -> Matrix | None     None if the module is stored some other way
+check(settings: Settings) -> list[str]    optional: refuse what the settings of its methods rule out, and give notes
 """
 
 import importlib
@@ -16,6 +17,18 @@ from qcompile._containers.tensor import Tensor
 from qcompile._errors import CompileError
 from qcompile._json import Settings
 from qcompile._matrix import Matrix
+
+# Tensors that calibration leaves behind and that never enter a weight, by a pattern of their names.
+CALIBRATION = {
+    r".*\.(input|output|input_global|output_global|activation|act)_(scale|zero_point)|.*\.input_scale_ub": (
+        "for quantizing activations, which are kept more precisely instead"
+    ),
+    r".*\.([qkv]|kv|prob|prob_output)_(scale|zero_point)|.*\.[kv]_proj\.[kv]_bias": (
+        "a scale for an 8-bit cache, which is not used"
+    ),
+}
+# Settings under which the stored weights are right only for inputs that are rotated at run time.
+TRANSFORMS = ("transform_config", "rotation", "rotation_config", "hadamard_config", "spinquant_config")
 
 
 @dataclass(frozen=True)
@@ -47,14 +60,22 @@ class Format(Protocol):
 
 @cache
 def formats() -> list[Format]:
-    names = sorted(found.name for found in pkgutil.iter_modules(__path__))
+    """The plain format comes last, since it takes any weight of a float type."""
+    names = [found.name for found in pkgutil.iter_modules(__path__) if not found.name.startswith("_")]
+    names.sort(key=lambda name: (name == "plain", name))
     return [cast(Format, importlib.import_module(f"{__name__}.{name}")) for name in names]
 
 
-def check_method(quantization: Settings) -> None:
+def check_method(quantization: Settings) -> list[str]:
+    """Refuse what the settings alone rule out. The notes say where we compute something other than they describe."""
     method = quantization.text("quant_method", "").lower()
-    if method and not any(method in known.METHODS for known in formats()):
-        raise unsupported(f"{quantization.origin}: the quantization method {method!r}")
+    owners = [known for known in formats() if method in known.METHODS]
+    if method and not owners:
+        raise unsupported(f"{quantization.origin}: the quantization method {method[:100]!r}")
+    for key in TRANSFORMS:
+        if (value := quantization.values.get(key)) and value != {"config_groups": {}}:
+            raise unsupported(f"{quantization.origin}: a rotation or other transform of the weights ({key})")
+    return [note for known in owners if hasattr(known, "check") for note in known.check(quantization)]
 
 
 def read(module: Module) -> Matrix:

@@ -1,97 +1,126 @@
-"""GPTQ. Everything is stored transposed: qweight packs eight inputs to a word, and qzeros eight outputs."""
+"""GPTQ. Everything is stored transposed: qweight is a bit stream down the inputs, and qzeros one along the outputs."""
+
+import re
 
 import numpy as np
-from numpy.typing import NDArray
 
-from qcompile._containers.tensor import FLOATS
-from qcompile._formats import Module, unsupported
+from qcompile._containers.tensor import Tensor
+from qcompile._errors import CompileError
+from qcompile._formats import Module, _bits, _parts, _settings, unsupported
+from qcompile._formats._parts import WORD
+from qcompile._json import Settings
 from qcompile._matrix import Matrix
-from qcompile_kernels.encoding import STORAGE, Array, Block, Encoding
+from qcompile_kernels.encoding import Array
 
-SUPPORTED = "4-bit GPTQ without act-order"
-METHODS = ("gptq",)
-WORD = np.dtype("<u4")
-CHUNK = 1 << 18  # a temporary of this size stays in the cache
-# Version 1 stores each zero point less one. It subtracts from whole words, so a zero point of 0 borrows from the next.
-ZERO_BIAS = {"gptq": 0x11111111, "gptq_v2": 0}
+SUPPORTED = "GPTQ and auto-round of 2, 3, 4 and 8 bits"
+METHODS = ("gptq", "auto-round", "auto_round", "intel/auto-round")
+WIDTHS = (4, 8, 3, 2)
+VERSIONS = {"gptq": 1, "gptq_v2": 2}
+AUTO_ROUND_VERSIONS = {
+    **dict.fromkeys(("auto_round:auto_gptq", "auto_round:gptq", "auto_round:gptq:exllamav2", "gptq:exllamav2"), 1),
+    **dict.fromkeys(("auto_round", "auto_round:gptqmodel"), 2),
+}
+
+
+def check(settings: Settings) -> list[str]:
+    if settings.values.get("adapter"):
+        raise unsupported(f"{settings.origin}: an adapter that corrects the quantized weights")
+    packing = _settings.auto_round_packing(settings)
+    if packing is None or not re.search("awq|fp8|mlx|llm_compressor$", packing):  # other formats read those
+        _version(settings)
+    bits = _settings.stated_size(settings, "act_bits")
+    return _settings.activations_note({f"{bits} bits"} if 0 < bits < 16 else set())
 
 
 def read(module: Module) -> Matrix | None:
-    if module.method != "gptq" or "qweight" not in module.tensors:
+    packing = _settings.auto_round_packing(module.quantization) or ""
+    if module.method not in METHODS or "awq" in packing or not module.tensors.keys() & {"qweight", "qzeros"}:
         return None
-    bias = _zero_bias(module)
+    settings = _settings.overridden(module)
     packed, scales, zeros = module.take("qweight"), module.take("scales"), module.take("qzeros")
-    words, rows = packed.matrix_shape()
-    columns, group = 8 * words, _group(module, words)
-    groups = -(-columns // group)
+    (words, rows), groups = packed.matrix_shape(), zeros.matrix_shape()[0]
     packed.expect(("I32",), packed.shape)
-    scales.expect(tuple(FLOATS), (groups, rows))
-    zeros.expect(("I32",), (groups, -(-rows // 8)))
-    if groups > 1 and group % 16:
-        raise unsupported(f"{packed} has a group size of {group}, not a multiple of 16, which")
-    stored = _nibbles(zeros.whole(WORD))[:, :rows]
-    # Some symmetric files name the wrong version. Their zero point is 8 all the same.
-    eights = (7, 8) if module.quantization.flag("sym") else (8 - bias % 16,)
-    symmetric = any((stored == eight).all() for eight in eights)
-    scale = FLOATS[scales.dtype]
-    encoding = Encoding("int", 4, -(-group // 16) * 16, scale, "none" if symmetric else "zero")
+    bits = _width(zeros, rows, _settings.stated_size(settings, "bits"))
+    zeros.expect(("I32",), zeros.shape)
 
-    def read_rows(start: int, stop: int) -> Block:
-        factors = _transposed(scales.columns(start, stop, STORAGE[scale]))
-        scales.require_finite(factors, scale, "scales")
-        points = None
-        if not symmetric:
-            fields = _nibbles(zeros.columns(start // 8, -(-stop // 8), WORD) + np.uint32(bias))
-            points = _transposed(fields[:, start % 8 : start % 8 + stop - start])
-        return Block(encoding, _nibbles(_transposed(packed.columns(start, stop, WORD))), factors, points)
+    columns, order, stated = 32 * words // bits, None, _settings.stated_size(settings, "group_size")
+    if "g_idx" in module.tensors or (settings.flag("desc_act") and not settings.flag("static_groups") and groups > 1):
+        index = module.take("g_idx")
+        if len(index.shape) == 1 and _bits.words_for(index.shape[0], bits) == words:
+            columns = index.shape[0]  # the last word may be partly filled
+        group, order = _parts.act_order(index, columns, groups, stated)
+    else:
+        group = _parts.group_size(zeros, columns, groups, stated)
+    zeros.expect(("I32",), (-(-columns // group), zeros.shape[1]))
 
-    return Matrix(module.name, rows, columns, encoding, read_rows)
+    def read_codes(start: int, stop: int) -> Array:
+        return _bits.unpack(_bits.transposed(packed.columns(start, stop, WORD)), bits, columns)
+
+    codes = _parts.Codes(packed, "int", bits, rows, columns, read_codes)
+    points = _zero_points(zeros, bits, rows, settings)
+    return _parts.assemble(module, codes, _parts.column_scales(scales, codes, group), zeros=points, order=order)
 
 
-def _zero_bias(module: Module) -> int:
-    settings = module.quantization
+def _version(settings: Settings) -> int:
+    if packing := _settings.auto_round_packing(settings):
+        if packing not in AUTO_ROUND_VERSIONS:
+            raise unsupported(f"{settings.origin}: auto-round's packing_format {packing!r}")
+        return AUTO_ROUND_VERSIONS[packing]
     layout = settings.text("checkpoint_format", settings.text("format", "gptq")).lower()
     if settings.flag("is_marlin_format"):
         layout = "marlin"
-    if layout not in ZERO_BIAS:
+    if layout not in VERSIONS:
         raise unsupported(f"{settings.origin}: the GPTQ checkpoint_format {layout!r}")
-    return ZERO_BIAS[layout]
+    return VERSIONS[layout]
 
 
-def _group(module: Module, words: int) -> int:
-    """The group size. Settings can differ by module, so the width and the groups come from the tensors."""
-    packed, settings, columns = module.tensors["qweight"], module.quantization, 8 * words
-    groups, zero_words = module.tensors["qzeros"].matrix_shape()
-    if zero_words != -(-packed.shape[1] // 8) and (bits := 32 * zero_words / packed.shape[1]) in (2, 3, 5, 6, 8):
-        raise unsupported(f"{packed} is {bits:.0f}-bit GPTQ, which")
-    if "g_idx" not in module.tensors:
-        if settings.flag("desc_act") and groups > 1:
-            module.take("g_idx")  # act-order cannot do without it
-        stated = settings.integer("group_size", -1, least=-1)
-        return stated if 0 < stated < columns and -(-columns // stated) == groups else -(-columns // groups)
-    index = module.take("g_idx")
-    index.expect(("I32", "I64"), (columns,))
-    members = index.whole(np.dtype("<i4" if index.dtype == "I32" else "<i8"))
-    group = max(int(np.count_nonzero(members == 0)), 1)
-    if not np.array_equal(members, np.arange(columns) // group):
-        raise unsupported(f"{index} reorders the inputs (GPTQ act-order, or desc_act), which")
-    return group
+def _width(zeros: Tensor, rows: int, stated: int) -> int:
+    """Settings can differ by module, so the bits come from how many words the zero points fill."""
+    for bits in (stated, *WIDTHS):
+        if _bits.words_for(rows, bits) == zeros.shape[1]:
+            if bits not in WIDTHS:
+                raise unsupported(f"{zeros} is {bits}-bit GPTQ, which")
+            return bits
+    raise CompileError(
+        f"{zeros} has the shape {list(zeros.shape)}, which is not {rows} zero points of 2, 3, 4 or 8 bits to a row. "
+        "Download the model again, or use a checkpoint of one of those widths."
+    )
 
 
-def _transposed(array: Array) -> Array:
-    """Rows that lie a multiple of 4 KB apart evict each other from the cache, so copy them to an odd pitch first."""
-    rows, columns = array.shape
-    staged = np.empty((rows, columns // 32 * 32 + 48), array.dtype)[:, :columns]
-    staged[:] = array
-    return staged.T.copy()
+def _zero_points(zeros: Tensor, bits: int, rows: int, settings: Settings) -> _parts.Rows | None:
+    """None if they are all in the middle of the range. Version 1 stores each less one."""
+    less, middle = int(_version(settings) == 1), 1 << bits - 1
+    # GPTQModel has subtracted from whole words, so that a zero point of 0 borrows from the next field.
+    release = _gptqmodel_release(settings)
+    if less and bits == 3 and () < release < (7,):
+        added, less = np.array([0x24924924, 0x92492492, 0x49249249], WORD), 0  # which takes 4 from each, not 1
+    elif less and bits != 3 and release <= (7, 7, 0):
+        added, less = np.array([0xFFFFFFFF // ((1 << bits) - 1)], WORD), 0
+    else:
+        added = np.zeros(1, WORD)
+
+    def restored(words: Array) -> Array:
+        return (_bits.unpack(words + np.resize(added, words.shape[1]), bits) + less) & (1 << bits) - 1
+
+    def read(start: int, stop: int) -> Array:
+        words = zeros.columns(start // 32 * bits, -(-stop // 32) * bits, WORD)  # 32 fields fill whole words
+        return _bits.transposed(restored(words)[:, start % 32 : start % 32 + stop - start])
+
+    if _parts.remote(zeros):
+        return None if settings.flag("sym") else read
+    words = zeros.whole(WORD)
+    if (words == words[0]).all():
+        stored = _bits.unpack(words[:1], bits, rows)
+        # Some symmetric files name the wrong version. Their zero point is the middle all the same.
+        misnamed = settings.flag("sym") and any((stored == field).all() for field in (middle - 1, middle))
+        if misnamed or (restored(words[:1])[:, :rows] == middle).all():
+            return None
+    return read
 
 
-def _nibbles(words: Array) -> NDArray[np.uint8]:
-    """Each row's 4-bit fields, lowest first."""
-    pairs: Array = words.view(np.uint8).astype("<u2")
-    flat = pairs.reshape(-1)
-    for start in range(0, len(flat), CHUNK):
-        part = flat[start : start + CHUNK]
-        part |= part << 4
-        part &= 0x0F0F
-    return pairs.view(np.uint8)
+def _gptqmodel_release(settings: Settings) -> tuple[int, ...]:
+    """Empty if another tool wrote the checkpoint."""
+    meta = settings.values.get("meta")
+    tools = str(meta.get("quantizer")) if isinstance(meta, dict) else ""
+    found = re.search(r"gptqmodel:(\d{1,9})\.(\d{1,9})\.(\d{1,9})", tools)
+    return tuple(map(int, found.groups())) if found else ()
