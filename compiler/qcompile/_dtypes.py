@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from qcompile._errors import CompileError
-from qcompile._graph import Attention, Gate, Graph, Linear, Value
+from qcompile._graph import Attention, Embed, Gate, Graph, Linear, Value
 from qcompile._matrix import Matrix
-from qcompile_kernels.encoding import Float
+from qcompile_kernels.encoding import Float, Scale
 
 F16_MAX = 65504.0
 HEADROOM = 8  # the reference sees one short text, and others reach further
@@ -22,7 +22,7 @@ Peaks = Mapping[Value | Matrix, float]  # the largest magnitude that the referen
 
 class Choice(NamedTuple):
     what: str
-    dtype: Float
+    dtype: Scale
     reason: str
     repaired: bool = False  # it is not the type that --dtype asked for
 
@@ -53,26 +53,58 @@ def parse(requested: str) -> Float | None:
     return _SPELLINGS[requested]
 
 
-def resolve(graph: Graph, target: str, requested: Float | None = None, peaks: Peaks | None = None) -> Dtypes:
-    """Without `peaks` this works on shapes alone, and takes every number to fit."""
+def resolve(
+    graph: Graph, target: str, requested: Float | None = None, peaks: Peaks | None = None, declared: Float | None = None
+) -> Dtypes:
+    """Without `peaks` this works on shapes alone, and takes every number to fit.
+
+    `declared` is the config's type. It decides nothing, since tensors often differ from it, but the reasons mention it.
+    """
     peaks = peaks or {}
     choices = [Choice("residual stream, accumulators, softmax and logits", "f32", "sums are always kept in f32")]
+    choices += _stored_types(graph, declared)
     edges: dict[Value, Float] = {}
     attentions = [operation for operation in graph.operations if isinstance(operation, Attention)]
     cached = [value for attention in attentions for value in (attention.key, attention.value)]
     if target == "cpu":
-        choices.append(Choice("projection inputs", "f32", "the cpu target computes in f32 or from int8 blocks"))
+        reason = "the cpu target computes in f32 or from int8 blocks"
+        choices.append(Choice("projection inputs", "f32", reason + (", whatever --dtype says" if requested else "")))
     else:
         cached += [attention.query for attention in attentions]
         for (role, stored), linears in _projections(graph).items():
             sources = [linear.source for linear in linears]
             # Weights are converted to their input's type, so they must fit it too.
             weights = [linear.weight for linear in linears if linear.weight.encoding.values != "f16"]
-            choice = _choose(f"{role} ({stored} weights)", requested, stored, [*sources, *weights], peaks, "bf16")
-            edges |= dict.fromkeys(sources, choice.dtype)
-            choices.append(choice)
-    cache = _choose("key and value cache", requested, None, cached, peaks, "f32" if target == "cpu" else "bf16")
-    return Dtypes(edges, cache.dtype, [*choices, cache])
+            dtype, reason, repaired = _choose(requested, stored, [*sources, *weights], peaks, "bf16")
+            edges |= dict.fromkeys(sources, dtype)
+            reason += _consequences(dtype, linears, declared)
+            choices.append(Choice(f"{role} ({stored} weights)", dtype, reason, repaired))
+    cache, reason, repaired = _choose(requested, None, cached, peaks, "f32" if target == "cpu" else "bf16")
+    return Dtypes(edges, cache, [*choices, Choice("key and value cache", cache, reason, repaired)])
+
+
+def _stored_types(graph: Graph, declared: Float | None) -> list[Choice]:
+    """Nothing is converted while it is packed. This says so for the types that a config is often wrong about."""
+    tables = [operation.table for operation in graph.operations if isinstance(operation, Embed)]
+    weights = [operation.weight for operation in graph.operations if isinstance(operation, Linear)]
+
+    def kept(dtype: Scale) -> str:
+        differs = declared and dtype in ("f16", "bf16") and dtype != declared
+        return "kept as stored" + (f", although the config declares {declared}" if differs else "")
+
+    scales = dict.fromkeys(matrix.encoding.scale for matrix in (*tables, *weights) if matrix.encoding.quantized)
+    choices = [Choice(f"{dtype} scales", dtype, f"{kept(dtype)}; they suit inputs of any type") for dtype in scales]
+    for table in tables:
+        if dtype := table.encoding.dense_type:
+            what = "embedding, tied to the head" if table in weights else "embedding"
+            choices.append(Choice(what, dtype, f"{kept(dtype)}; its rows are widened to f32"))
+    return choices
+
+
+def _consequences(dtype: Float, linears: Sequence[Linear], declared: Float | None) -> str:
+    others = sorted({linear.weight.encoding.dense_type or dtype for linear in linears} - {dtype})
+    rounded = f"; the {' and '.join(others)} weights are converted to {dtype} in registers" if others else ""
+    return rounded + (f"; the config declares {declared}" if declared not in (None, dtype) else "")
 
 
 def _projections(graph: Graph) -> dict[tuple[str, str], list[Linear]]:
@@ -93,20 +125,21 @@ def _projections(graph: Graph) -> dict[tuple[str, str], list[Linear]]:
 
 
 def _choose(
-    what: str, requested: Float | None, stored: str | None, tensors: Iterable[Value | Matrix], peaks: Peaks, wide: Float
-) -> Choice:
+    requested: Float | None, stored: str | None, tensors: Iterable[Value | Matrix], peaks: Peaks, wide: Float
+) -> tuple[Float, str, bool]:
+    """A type, the reason for it, and whether it overrules `requested`."""
     if requested == "bf16":
-        return Choice(what, "bf16", "asked for by --dtype")
+        return "bf16", "asked for by --dtype", False
     if requested is None and stored == "bf16":
-        return Choice(what, "bf16", "the weights are bf16, and are used as they are")
+        return "bf16", "bf16 weights are used as they are", False
     measured = {tensor: peaks[tensor] for tensor in tensors if tensor in peaks}
     if obstacle := _obstacle_to_f16(measured):
-        return Choice(what, wide, obstacle, repaired=requested is not None)
+        return wide, obstacle, requested is not None
     reason = "the weights are f16" if stored == "f16" else "f16 has three more bits than bf16"
     reason = "asked for by --dtype" if requested else reason
     if activations := [peak for tensor, peak in measured.items() if isinstance(tensor, Value)]:
         reason += f", and the reference's peak of {max(activations):.4g} leaves {HEADROOM}x headroom"
-    return Choice(what, "f16", reason)
+    return "f16", reason, False
 
 
 def _obstacle_to_f16(peaks: Peaks) -> str | None:

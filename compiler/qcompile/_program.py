@@ -33,8 +33,14 @@ class Program:
         return f"weights/{self.lowered.layout}.safetensors"
 
 
-def prepare(graph: Graph, target: str, dtype: Float | None = None, peaks: _dtypes.Peaks | None = None) -> Program:
-    dtypes = _dtypes.resolve(graph, target, dtype, peaks)
+def prepare(
+    graph: Graph,
+    target: str,
+    dtype: Float | None = None,
+    peaks: _dtypes.Peaks | None = None,
+    declared: Float | None = None,
+) -> Program:
+    dtypes = _dtypes.resolve(graph, target, dtype, peaks, declared)
     stages = fuse(graph, dtypes)
     return Program(target, dtypes, stages, _targets.lower(stages, target))
 

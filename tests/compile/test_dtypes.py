@@ -1,11 +1,14 @@
 import pytest
 
 from qcompile import CompileError
+from qcompile._checkpoint import load
 from qcompile._dtypes import parse, resolve
 from qcompile._fuse import fuse
 from qcompile._graph import Linear, Value
 from qcompile._reference import evaluate
 from qcompile._stages import AttendStage, ProjectStage
+from support import schemes
+from support.editing import edit_json, edit_tensors
 from support.graphs import BF16, F16, F32, INT4, random_graph
 
 
@@ -81,3 +84,43 @@ def test_spellings():
     assert [parse(name) for name in ("auto", "bf16", "fp16", "half")] == [None, "bf16", "f16", "f16"]
     with pytest.raises(CompileError, match="auto, bf16 or fp16"):
         parse("fp8")
+
+
+def reasons(checkpoint, target, requested=None):
+    peaks = evaluate(checkpoint.graph, list(range(8))).peaks
+    choices = resolve(checkpoint.graph, target, requested, peaks, checkpoint.dtype).choices
+    return {choice.what: (choice.dtype, choice.reason) for choice in choices}
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm90"])
+def test_f16_scales_and_a_tied_f16_embedding_under_a_bf16_config(tmp_path, target):
+    schemes.quantized(tmp_path, schemes.awq(), dtype="float16", tie_word_embeddings=True)
+    edit_json(tmp_path / "config.json", dtype="bfloat16")
+    found = reasons(load(tmp_path), target)
+    kept = ["f16 scales", "embedding, tied to the head"]
+    for what in kept + ["head input (f16 weights)", "gated activations (quantized weights)"] * (target == "sm90"):
+        assert found[what][0] == "f16" and "the config declares bf16" in found[what][1], what
+
+
+@pytest.mark.parametrize("requested", [None, "f16", "bf16"])
+def test_an_f16_head_whose_input_would_overflow(tmp_path, requested):
+    schemes.quantized(tmp_path, schemes.ct_nvfp4(), dtype="float16", tie_word_embeddings=True)
+    edit_tensors(tmp_path, {"model.norm.weight": lambda weight: weight.float() * 1e5})
+    dtype, reason = reasons(load(tmp_path), "sm90", requested)["head input (f16 weights)"]
+    assert dtype == "bf16" and "f16 weights are converted to bf16" in reason
+    assert ("model.norm reaches" in reason) == (requested != "bf16")
+
+
+@pytest.mark.parametrize(("shift", "words"), [(25, "beyond f16"), (-15, "too small for f16")])
+def test_power_of_two_scales_outside_f16_overrule_the_flag(tmp_path, shift, words):
+    schemes.quantized(tmp_path, schemes.quark())
+    edit_tensors(tmp_path, {"model.layers.0.mlp.down_proj.weight_scale": lambda scales: (scales.int() + shift).byte()})
+    types, repairs = chosen(load(tmp_path).graph, "sm90", "f16")
+    assert types["down_proj"] == "bf16" and types["o_proj"] == "f16"
+    assert len(repairs) == 1 and words in repairs[0]
+
+
+def test_projections_of_one_input_in_three_types():
+    graph = random_graph(encodings={"q": BF16, "k": F16})
+    (choice,) = (c for c in resolve(graph, "sm90").choices if c.what == "normed activations (bf16 weights)")
+    assert choice.dtype == "bf16" and "f16 weights are converted" in choice.reason
