@@ -46,7 +46,8 @@ def shape(encoding, operand, rows=41, columns=321, epilogue="store", biased=Fals
 CASES = [
     (shape(encoding, operand), tile, tokens)
     for encoding, operand in itertools.product(ENCODINGS, ("f16", "bf16"))
-    for tile, tokens in ((GemvTile(8, 2, 2), 3), (GemmTile(64, 1, 1), 20))
+    for tile, tokens in ((GemvTile(2, 2, 2), 1 + (operand == "f16")), (GemvTile(8, 2, 2), 3), (GemmTile(64, 1, 1), 20))
+    if tile.tokens > 2 or Layout(encoding).group <= 32
 ] + [
     # Long enough to go round each ring, and ragged in every direction.
     (shape(ENCODINGS[3], "f16", rows, 1400, epilogue, biased=epilogue != "add"), tile, tokens)

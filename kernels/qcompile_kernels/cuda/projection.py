@@ -40,7 +40,7 @@ class GemvTile:
     tokens: int
     warps: int
     depth: int
-    unroll: int = 2
+    resident: int = 1  # blocks that must fit one processor's registers
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,8 @@ Tile = GemvTile | GemmTile
 
 def tiles(p: Projection) -> list[tuple[int | None, Tile]]:
     """The most tokens that each tile should take, in rising order."""
-    chosen: list[tuple[int | None, Tile]] = [(tokens, _gemv_tile(p, tokens)) for tokens in (8, DECODE_TOKENS)]
+    few = (2, 8, DECODE_TOKENS) if Layout(p.encoding).group <= 32 else (8, DECODE_TOKENS)
+    chosen: list[tuple[int | None, Tile]] = [(tokens, _gemv_tile(p, tokens)) for tokens in few]
     candidates = [GemmTile(64, 1, 1), GemmTile(128, 2, 1), GemmTile(128, 2, 2)]
     candidates = [tile for tile in candidates if _stages(p, tile) >= (3 if tile.warp_strips > 1 else 2)]
     # Move on to the next tile once it would keep most of the processors busy.
@@ -89,10 +90,12 @@ def _stages(p: Projection, tile: GemmTile) -> int:
 @cache
 def kernel(p: Projection, tile: Tile) -> Unbuilt:
     layout = Layout(p.encoding)
-    common = {"p": p, "tile": tile, "layout": layout, "operand": p.operand}
+    common = {"p": p, "tile": tile, "encoding": p.encoding, "layout": layout, "operand": p.operand}
     if isinstance(tile, GemvTile):
-        ring_bytes = max(tile.depth * layout.chunk_bytes, tile.tokens * STRIP_ROWS * 4)
-        return from_template("gemv", "gemv", tile.warps * 32, tile.warps * ring_bytes, ring_bytes=ring_bytes, **common)
+        ring_bytes = max(tile.depth * layout.chunk_bytes, max(tile.tokens, 8) * STRIP_ROWS * 4)
+        turns = -(-p.chunks // tile.warps)
+        sizes = {"ring_bytes": ring_bytes, "unroll": turns if turns <= 16 else 2 * tile.depth}
+        return from_template("gemv", "gemv", tile.warps * 32, tile.warps * ring_bytes, **sizes, **common)
     stages = _stages(p, tile)
     return from_template(
         "gemm", "gemm", (tile.warpgroups + 1) * 128, stages * _stage_bytes(p, tile), stages=stages, **common

@@ -9,7 +9,9 @@ from qcompile_kernels.encoding import Encoding, Float
 
 def embed(encoding: Encoding, width: int) -> Unbuilt:
     threads = block_threads(pitch(width) // 16, 256)
-    return from_template("embed", "embed", threads, layout=Layout(encoding), operand="f16", width=width)
+    return from_template(
+        "embed", "embed", threads, encoding=encoding, layout=Layout(encoding), operand="f16", width=width
+    )
 
 
 @cache
