@@ -27,19 +27,6 @@ def narrow(values, dtype):
     return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
 
 
-def random_block(rng, encoding, rows, columns):
-    if not encoding.quantized:
-        return Block(encoding, narrow(rng.standard_normal((rows, columns)), encoding.values))
-    top, groups = 1 << encoding.bits, (rows, -(-columns // encoding.group))
-    offsets = {
-        "none": None,
-        "zero": rng.integers(0, top, groups, np.uint8),
-        "min": narrow(rng.standard_normal(groups), encoding.scale),
-    }
-    scales = narrow(rng.standard_normal(groups) * 2 / top, encoding.scale)
-    return Block(encoding, rng.integers(0, top, (rows, columns), np.uint8), scales, offsets[encoding.offset])
-
-
 def matrix(block):
     return Matrix(f"m{next(_names)}", *block.codes.shape, block.encoding, lambda start, stop: block[start:stop])
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cpu.rig import feed, make_image, make_step, matrix, open_device, random_block, run
+from cpu.rig import feed, make_image, make_step, matrix, open_device, run
 from qcompile import CompileError
 from qcompile._stages import AttendStage, Edge, NormStage, ProjectStage, Scaling
 from qcompile._targets.cpu import lower
@@ -22,6 +22,7 @@ from qcompile_kernels.toolchains import zig
 from qrun import RunError
 from qrun._devices import cpu
 from qrun._step import Limits
+from support.encodings import random_block
 
 PAGE_BYTES = 2 * 16 * 32 * 2  # keys and values of 16 tokens, for one float16 head of 32
 PROMPT = make_step([(range(40), 0, [2, 0, 1])], outputs=[39])
@@ -31,7 +32,7 @@ PROMPT = make_step([(range(40), 0, [2, 0, 1])], outputs=[39])
 def stages():
     rng, ones = np.random.default_rng(0), np.ones(64, np.float32)
     source, attended, normed = feed(rng.standard_normal((200, 128))), Edge("attended", 64), Edge("normed", 64)
-    normed, head = replace(normed, rows="outputs"), matrix(random_block(rng, Encoding("int", 4, 32, "f16"), 200, 64))
+    normed, head = replace(normed, rows="outputs"), matrix(random_block(rng, Encoding("int", 4, 32, "f16"), 200, 64)[0])
     return [
         source,
         AttendStage(attended, source.output, 2, 1, 32, 0.2, ones[:16] / 9, None, None, "f16"),

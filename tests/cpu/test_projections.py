@@ -3,34 +3,44 @@
 import numpy as np
 import pytest
 
-from cpu.rig import INSTRUCTION_SETS, feed, lone_step, make_image, matrix, open_device, random_block, run
+from cpu.rig import INSTRUCTION_SETS, feed, lone_step, make_image, matrix, open_device, run
 from qcompile._matrix import interleave
-from qcompile._stages import GATE_RUN, Edge, EmbedStage, GateStage, NormStage, ProjectStage, Scaling
+from qcompile._stages import GATE_RUN, Edge, EmbedStage, GateStage, NormStage, PermuteStage, ProjectStage, Scaling
+from qcompile._targets.cpu import lower
 from qcompile_kernels.encoding import Block, Encoding
 from qrun._step import NOT_FINITE
+from support.encodings import random_block
 
-COLUMNS, ROWS, TOKENS = 213, 37, 110
+COLUMNS, ROWS, TOKENS = 293, 37, 110
+BYTES = (127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, -128)
+SMALL = (31, 1, 3, 5, 7, 9, 11, 13, -1, -3, -5, -7, -9, -11, 0, -32)
+FLOATS = tuple(np.sin(np.arange(16, dtype=np.float32)).tolist())
+TOO_LARGE = (128, *BYTES[1:])
 ENCODINGS = [
     *map(Encoding.dense, ("f16", "bf16", "f32")),
     Encoding("int", 4, 32, "f16"),
     Encoding("int", 4, 32, "f16", "min"),
     Encoding("int", 4, 128, "bf16", "zero"),
-    Encoding("int", 4, 16, "f32"),
-    Encoding("int", 5, 32, "f16"),
     Encoding("int", 5, 48, "bf16", "min"),
     Encoding("int", 8, 32, "f16"),
-    Encoding("int", 8, 224, "f32", "zero"),
+    Encoding("int", 8, 304, "f32", "zero"),
     Encoding("int", 8, 80, "f32", "min"),
-    Encoding("int", 2, 16, "f16", "min"),
-    Encoding("int", 3, 64, "f16", "zero"),
-    Encoding("int", 6, 32, "f16"),
+    Encoding("int", 2, 16, "u4", "min", 256, "f16"),
+    Encoding("int", 3, 64, "e4m3", "zero", 128, "bf16"),
+    Encoding("int", 5, 32, "i8", "min", 256, "f16"),
+    Encoding("int", 6, 16, "i8", "none", 256, "f16"),
+    Encoding("e2m1", 4, 32, "e8m0"),
+    Encoding("e2m1", 4, 16, "e4m3", "none", 384),
+    Encoding("e4m3", 8, 128),
+    # These four differ only in their tables.
+    *(Encoding("table", 4, 32, "i8", "none", 256, "f16", table) for table in (BYTES, SMALL, FLOATS, TOO_LARGE)),
 ]
 every_set = pytest.mark.parametrize("instructions", INSTRUCTION_SETS)
 
 
 def as_multiplied(inputs, encoding):
     """The activations that a matrix of this encoding sees."""
-    if not encoding.quantized:
+    if not encoding.quantized or encoding.values == "e4m3" or encoding.table in (FLOATS, TOO_LARGE):
         return inputs.astype(np.float64)
     size = 16 if encoding.group % 32 else 32
     blocks = np.pad(inputs, ((0, 0), (0, -inputs.shape[1] % size))).reshape(len(inputs), -1, size)
@@ -59,10 +69,10 @@ def side_by_side(tmp_path_factory):
     inputs = (rng.standard_normal((TOKENS + 3, COLUMNS)) * rng.lognormal(size=COLUMNS)).astype(np.float32)
     inputs[0], inputs[1], inputs[2], inputs[3, 32:64] = 3, -3, 0, 0
     inputs[TOKENS:, 77] = np.nan, np.inf, -np.inf
-    blocks = [random_block(rng, encoding, ROWS, COLUMNS) for encoding in ENCODINGS]
+    blocks = [random_block(rng, encoding, ROWS, COLUMNS)[0] for encoding in ENCODINGS]
     for block in blocks:  # with inputs 0 and 1, these rows give the largest sums that 16 bits must hold
         if block.encoding.quantized:
-            block.codes[0], block.codes[1] = (1 << block.encoding.bits) - 1, 0
+            block.codes[0], block.codes[1] = np.nanargmax(block.encoding.levels), np.nanargmin(block.encoding.levels)
     source, logits = feed(inputs), Edge("logits", ROWS * len(blocks))
     stages = [ProjectStage(logits, source.output, matrix(b), None, "store", ROWS * i) for i, b in enumerate(blocks)]
     # Last to first, so that a launch which overran its columns would spoil a finished neighbour.
@@ -99,7 +109,7 @@ def test_rounding_to_int8_hides_no_nan_or_infinity(side_by_side, instructions):
 def embeddings(tmp_path_factory):
     """Each encoding's table is looked up, then copied to its own columns by an identity matrix."""
     rng = np.random.default_rng(1)
-    blocks = [random_block(rng, encoding, 70, COLUMNS) for encoding in ENCODINGS]
+    blocks = [random_block(rng, encoding, 70, COLUMNS)[0] for encoding in ENCODINGS]
     identity = matrix(Block(Encoding.dense("f32"), np.eye(COLUMNS, dtype=np.float32)))
     row, logits, stages = Edge("residual", COLUMNS), Edge("logits", COLUMNS * len(blocks)), []
     for i, block in enumerate(blocks):
@@ -113,10 +123,7 @@ def test_embeddings_give_the_tables_values(embeddings, instructions):
     tokens = np.random.default_rng(2).permutation(70)
     _, logits = run(open_device(image, instructions), lone_step(tokens))
     for got, block in zip(np.split(logits, len(blocks), axis=1), blocks, strict=True):
-        if block.encoding.offset == "min" or block.encoding.scale == "f32":
-            assert_close(got, block.weights()[tokens], block.encoding)
-        else:
-            np.testing.assert_array_equal(got, block.weights()[tokens], str(block.encoding))
+        np.testing.assert_array_equal(got, block.weights()[tokens], str(block.encoding))
 
 
 @every_set
@@ -132,7 +139,7 @@ def test_every_float16_is_read_exactly(tmp_path, instructions):
 def test_a_feed_forward_block_matches_float64(tmp_path, instructions, fused, inner):
     rng, width, dense = np.random.default_rng(3), 51, Encoding.dense("f32")
     inputs = rng.standard_normal((40, width)).astype(np.float32)
-    gate, up, down = (random_block(rng, dense, *shape) for shape in [(inner, width)] * 2 + [(width, inner)])
+    gate, up, down = (random_block(rng, dense, *shape)[0] for shape in [(inner, width)] * 2 + [(width, inner)])
     gate_bias, up_bias, down_bias, gains = (rng.standard_normal(n, np.float32) for n in (inner, inner, width, width))
     source, hidden, both = feed(inputs), Edge("hidden", inner), Edge("gate_up", 2 * inner)
     residual = source.output
@@ -158,3 +165,32 @@ def test_a_feed_forward_block_matches_float64(tmp_path, instructions, fused, inn
     gated = silu(product(inputs, gate) + gate_bias) * (product(inputs, up) + up_bias)
     summed = (inputs + product(gated, down) + down_bias)[picked]
     assert_close(got, summed / np.sqrt((summed**2).mean(axis=1, keepdims=True) + 25) * gains)
+
+
+@every_set
+def test_each_act_order_matrix_reads_its_own_order(tmp_path, instructions):
+    """Both orders pass through one edge, so the second must not reuse the first one's rounding."""
+    rng, encoding = np.random.default_rng(4), Encoding("int", 4, 32, "f16")
+    inputs = rng.standard_normal((40, COLUMNS)).astype(np.float32)
+    source, permuted, logits = feed(inputs), Edge("permuted", COLUMNS), Edge("logits", 2 * ROWS)
+    stages, wanted = [source], []
+    for column in (0, ROWS):
+        order, (block, values) = rng.permutation(COLUMNS).astype(np.int32), random_block(rng, encoding, ROWS, COLUMNS)
+        stages.append(PermuteStage(permuted, source.output, order))
+        stages.append(ProjectStage(logits, permuted, matrix(block), None, "store", column))
+        wanted.append(as_multiplied(inputs[:, order], encoding) @ values.T)
+    _, got = run(open_device(make_image(stages, tmp_path), instructions), lone_step(range(40)))
+    assert_close(got, np.hstack(wanted))
+
+
+def test_the_notes_say_which_matrices_round_their_activations():
+    def notes(*encodings):
+        source, rng = feed(np.zeros((1, 32))), np.random.default_rng(0)
+        weights = [matrix(random_block(rng, encoding, 8, 32)[0]) for encoding in encodings]
+        stages = [ProjectStage(Edge("logits", 8), source.output, weight, None, "add") for weight in weights]
+        return " ".join(lower([source, *stages]).notes)
+
+    fp8, fp4 = Encoding("e4m3", 8, 32), Encoding("e2m1", 4, 16, "e4m3")
+    assert "FP8 stay packed, and multiply float32" in notes(fp8) and "int8" not in notes(fp8)
+    assert "int8, with a scale for each 16" in notes(fp4) and "float32" not in notes(fp4)
+    assert "Other quantized matrices" in notes(fp8, fp4)

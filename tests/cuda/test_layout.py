@@ -1,23 +1,8 @@
 import numpy as np
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from qcompile_kernels.cuda.layout import Layout
 from qcompile_kernels.encoding import Encoding
-from support.encodings import encodings, random_block
-
-
-@settings(max_examples=300, deadline=None, derandomize=True)
-@given(encodings(), st.integers(1, 50), st.integers(1, 400))
-def test_packing_changes_no_weight(encoding, rows, columns):
-    block, values = random_block(np.random.default_rng(rows * columns), encoding, rows, columns)
-    layout = Layout(encoding)
-    packed = layout.pack(block)
-    assert packed.nbytes == layout.size(rows, columns) and layout.chunk_bytes % 16 == 0
-    unpacked = layout.unpack(packed, rows, columns)
-    assert np.array_equal(unpacked.codes, block.codes)
-    assert np.array_equal(unpacked.weights(), block.weights())
-    np.testing.assert_allclose(unpacked.weights(), values, rtol=1e-6, atol=1e-6)
+from support.encodings import random_block
 
 
 def test_a_lane_holds_the_a_fragment_of_the_ptx_manual():

@@ -16,6 +16,7 @@ from qcompile._stages import (
     EmbedStage,
     GateStage,
     NormStage,
+    PermuteStage,
     ProjectStage,
     Scaling,
     Stage,
@@ -54,9 +55,13 @@ def lower(stages: Sequence[Stage], machine: str | None = None) -> Lowered:
         return Plan("cpu", logits.width, _pitch(logits), kernels, builder.buffers, caches, programs)
 
     notes = [f"Kernels are built for Linux on {machine}: {', '.join(each.name for each in MACHINES[machine])}."]
+    if builder.unrounded:
+        kinds = " or ".join(sorted(builder.unrounded))
+        notes.append(f"Matrices of {kinds} stay packed, and multiply float32 activations.")
     if builder.rounded_blocks:
         sizes = " or ".join(map(str, sorted(builder.rounded_blocks, reverse=True)))
-        notes.append(f"Quantized matrices multiply activations rounded to int8, with a scale for each {sizes}.")
+        which = "Other quantized" if builder.unrounded else "Quantized"
+        notes.append(f"{which} matrices multiply activations rounded to int8, with a scale for each {sizes}.")
     return Lowered(NAME, builder.weights.packed, builder.library.sources(machine), plan, notes)
 
 
@@ -85,6 +90,7 @@ class _Builder:
         self.launches: list[Launch] = []
         self.attentions: list[AttentionShape] = []
         self.rounded_blocks: set[int] = set()
+        self.unrounded: set[str] = set()  # the kinds of quantized weights that have no integer dot product
         self._rounded: dict[Edge, tuple[int, int]] = {}  # the block and middle of an edge's fresh int8 copy
 
     def add(self, stage: Stage) -> None:
@@ -93,6 +99,8 @@ class _Builder:
                 self._embed(stage)
             case NormStage():
                 self._norm(stage)
+            case PermuteStage():
+                self._permute(stage)
             case ProjectStage():
                 self._project(stage)
             case GateStage():
@@ -130,6 +138,14 @@ class _Builder:
             *(_count(output), output.width, _pitch(output), float(scaling.epsilon)),
         )
 
+    def _permute(self, stage: PermuteStage) -> None:
+        output, order = stage.output, self.weights.table("order", stage.order.astype("<i4"))
+        self._launch(
+            "permute",
+            [_row_runs(output)],
+            *(self._edge(output), self._edge(stage.source), order, _count(output), output.width, _pitch(output)),
+        )
+
     def _gate(self, stage: GateStage) -> None:
         output, source = stage.output, stage.source
         self._launch(
@@ -140,10 +156,12 @@ class _Builder:
 
     def _project(self, stage: ProjectStage) -> None:
         output, weight, layout = stage.output, stage.weight, Layout(stage.weight.encoding)
-        if weight.encoding.quantized:
+        if layout.rounds:
             source, source_bytes = self._round(stage.source, layout), rounded_bytes(layout, weight.columns)
         else:
             source, source_bytes = self._edge(stage.source), 4 * _pitch(stage.source)
+            if weight.encoding.quantized:
+                self.unrounded.add("FP8" if weight.encoding.values == "e4m3" else "a table of floats")
         self._launch(
             self.library.project(layout),
             [Extent(-(-weight.rows // PANEL)), Extent(by=output.rows, per=PROJECT_RUN)],

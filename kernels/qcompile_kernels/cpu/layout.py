@@ -4,24 +4,34 @@ A matrix is a run of panels of 32 rows. The rows are interleaved, so that a vect
 lanes, and a panel is read once, front to back.
 
     float panel       [column][row]
-    quantized panel   for each group: scales [row], offsets [row] if any, then its blocks of 32 or 16 columns
-    block             its planes, low bits first: 5 bits are a plane of 4 and a plane of 1
+    quantized panel   its outer groups, or its groups if the encoding has only those
+    outer group       outer scales [row], outer offsets [row] if any, then its groups
+    group             scales [row], offsets [row] if any, then its blocks of 32 or 16 columns
+    e4m3 block        [column][row]
+    other block       its planes, low bits first: 5 bits are a plane of 4 and a plane of 1
     plane             [word][row][4 bytes]
+
+A panel ends with the block that holds its last column. Scales and offsets keep their type; of u4 ones, the first
+16 rows are the low nibbles of 16 bytes, and the others the high ones.
 
 Shifting and masking a row's word gives a quad: four consecutive columns, one to a byte, which is what `vpdpbusd`
 and `vpmaddubsw` multiply. So byte j of word w holds column 4 * (w * 8 / bits + f) + j in its f-th field.
 A 1-bit plane of 16 columns fills only the low nibbles of a word; bytes 2 and 3 fold into the high ones of 0 and 1.
 """
 
+import hashlib
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from qcompile_kernels.encoding import STORAGE, Array, Block, Encoding
+from qcompile_kernels.encoding import STORAGE, Array, Block, Encoding, Scale
 
 NAME = "cpu-panel32"
 PANEL = 32
+
+_BYTE = np.dtype("u1")
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -35,37 +45,94 @@ class Plane(NamedTuple):
     half_word: bool
 
 
+class Column(NamedTuple):
+    """A number for each row of a panel."""
+
+    field: str  # of Block
+    dtype: Scale | Literal["u8"]
+
+    @property
+    def storage(self) -> np.dtype[np.generic]:
+        return _BYTE if self.dtype == "u8" else STORAGE[self.dtype]
+
+    @property
+    def size(self) -> int:
+        return PANEL // 2 if self.dtype == "u4" else PANEL * self.storage.itemsize
+
+
+class Header(NamedTuple):
+    """What comes before each group, or each outer group."""
+
+    blocks: int  # that it serves
+    columns: tuple[Column, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(column.size for column in self.columns)
+
+
 @dataclass(frozen=True)
 class Layout:
     encoding: Encoding
 
     @property
+    def name(self) -> str:
+        """Layouts with one name have the same kernels. An encoding's own name leaves out its table."""
+        if not self.encoding.table:
+            return str(self.encoding)
+        return f"{self.encoding}_{hashlib.sha256(self.encoding.levels.tobytes()).hexdigest()[:8]}"
+
+    @property
+    def unit(self) -> float:
+        """Kernels multiply levels in this unit. It makes e2m1 whole, and gives e4m3 the exponent bias of float16."""
+        return {"e2m1": 0.5, "e4m3": 256.0}.get(self.encoding.values, 1.0)
+
+    @cached_property
+    def whole_levels(self) -> list[int] | None:
+        """Each code's level in units, if a byte shuffle can look them up."""
+        levels = (self.encoding.levels / self.unit).tolist()
+        fits = self.encoding.values in ("e2m1", "table") and all(level in range(-128, 128) for level in levels)
+        return list(map(int, levels)) if fits else None
+
+    @property
+    def rounds(self) -> bool:
+        """Whether it multiplies int8 activations, or else float32 ones."""
+        return self.encoding.values == "int" or self.whole_levels is not None
+
+    @property
     def block(self) -> int:
-        """Columns that share one activation scale. No block straddles two groups."""
+        """Columns in one turn of a kernel's loop, which share a scale if rounded. No block straddles two groups."""
         if not self.encoding.quantized:
             return 1
-        return 16 if self.encoding.group % 32 else 32
+        return 32 if self.rounds and self.encoding.group % 32 == 0 else 16
+
+    @property
+    def dot_bits(self) -> int:
+        """The integer dot product takes unsigned numbers of this width: levels, plus `middle`."""
+        if self.whole_levels is None:
+            return self.encoding.bits
+        return max(max(self.whole_levels), ~min(self.whole_levels)).bit_length() + 1
 
     @property
     def middle(self) -> int:
-        return 1 << (self.encoding.bits - 1)
-
-    @property
-    def group_blocks(self) -> int:
-        return self.encoding.group // self.block
+        return 1 << (self.dot_bits - 1)
 
     @property
     def block_bytes(self) -> int:
         return PANEL * self.block * self.encoding.bits // 8
 
-    @property
-    def header_bytes(self) -> int:
-        return PANEL * sum(dtype.itemsize for dtype in self._header_types)
-
-    @property
-    def _header_types(self) -> list[np.dtype[np.generic]]:
-        scale = STORAGE[self.encoding.scale]
-        return {"none": [scale], "zero": [scale, np.dtype("u1")], "min": [scale, scale]}[self.encoding.offset]
+    @cached_property
+    def headers(self) -> list[Header]:
+        """The group's, then the outer group's, as far as the encoding has them."""
+        encoding = self.encoding
+        inner, outer = [Column("scales", encoding.scale)], [Column("outer_scales", encoding.outer)]
+        if encoding.offset == "zero":
+            inner.append(Column("offsets", "u8"))
+        elif encoding.offset == "min":
+            inner.append(Column("offsets", encoding.scale))
+            outer.append(Column("outer_offsets", encoding.outer))
+        groups = ((encoding.group, inner), (encoding.outer_group, outer))
+        return [Header(group // self.block, tuple(columns)) for group, columns in groups if group]
 
     @property
     def planes(self) -> list[Plane]:
@@ -80,8 +147,8 @@ class Layout:
         return -(-columns // self.block)
 
     def panel_bytes(self, columns: int) -> int:
-        groups = -(-columns // self.encoding.group) if self.encoding.quantized else 0
-        return groups * self.header_bytes + self.blocks(columns) * self.block_bytes
+        blocks = self.blocks(columns)
+        return blocks * self.block_bytes + sum(-(-blocks // header.blocks) * header.size for header in self.headers)
 
     def size(self, rows: int, columns: int) -> int:
         return -(-rows // PANEL) * self.panel_bytes(columns)
@@ -89,33 +156,48 @@ class Layout:
     def pack(self, block: Block) -> Array:
         """The bytes of these rows' panels."""
         rows, columns = block.codes.shape
-        panels, blocks = -(-rows // PANEL), self.blocks(columns)
-        block = block.padded(panels * PANEL, blocks * self.block)
-        if block.scales is None:
-            return _interleave(block.codes).ravel()
-        groups = block.scales.shape[1]
-        header = [_interleave(array) for array in (block.scales, block.offsets) if array is not None]
-        words = np.ascontiguousarray(block.codes).view("<u4").reshape(panels * PANEL, blocks, -1)
-        planes = [_interleave(_squeeze(words, plane)).reshape(panels, blocks, -1) for plane in self.planes]
-        codes = np.zeros((panels, groups * self.group_blocks, self.block_bytes), np.uint8)
-        np.concatenate(planes, axis=2, out=codes[:, :blocks])
-        whole_groups = np.concatenate([*header, codes.reshape(panels, groups, -1)], axis=2)
-        return whole_groups.reshape(panels, -1)[:, : self.panel_bytes(columns)].ravel()
+        panels = -(-rows // PANEL)
+        block = block.padded(panels * PANEL, self._whole_groups(columns))
+        packed = self._pack_codes(block.codes)
+        for header in self.headers:
+            parts = [_pack_column(getattr(block, column.field), column) for column in header.columns]
+            packed = np.concatenate([*parts, packed.reshape(*parts[0].shape[:2], -1)], axis=2)
+        return packed.reshape(panels, -1)[:, : self.panel_bytes(columns)].ravel()
 
     def unpack(self, packed: Array, rows: int, columns: int) -> Block:
         """The inverse of `pack`."""
-        encoding, panels = self.encoding, packed.reshape(-1, self.panel_bytes(columns))
-        if encoding.values != "int":
-            return Block(encoding, _separate(panels, STORAGE[encoding.values])[:rows])
-        groups = -(-columns // encoding.group)
-        missing = groups * (self.header_bytes + self.group_blocks * self.block_bytes) - panels.shape[1]
-        whole_groups = np.pad(panels, ((0, 0), (0, missing))).reshape(len(panels), groups, -1)
-        header, start = [], 0
-        for dtype in self._header_types:
-            header.append(_separate(whole_groups[..., start : start + PANEL * dtype.itemsize], dtype)[:rows])
-            start += PANEL * dtype.itemsize
-        blocks = whole_groups[..., start:].reshape(len(panels), -1, self.block_bytes)
-        quads = np.zeros((len(panels) * PANEL, blocks.shape[1], self.block // 4), "<u4")
+        panels, tables, width = packed.reshape(-1, self.panel_bytes(columns)), {}, self._whole_groups(columns)
+        rest = np.pad(panels, ((0, 0), (0, self.panel_bytes(width) - panels.shape[1])))
+        for header in reversed(self.headers):
+            rest = rest.reshape(len(panels), self.blocks(width) // header.blocks, -1)
+            groups = -(-self.blocks(columns) // header.blocks)
+            for column in header.columns:
+                tables[column.field] = _unpack_column(rest[..., : column.size], column)[:rows, :groups]
+                rest = rest[..., column.size :]
+        codes = self._unpack_codes(rest.reshape(len(panels), self.blocks(width), -1))
+        return Block(self.encoding, codes[:rows, :columns], **tables)
+
+    def _whole_groups(self, columns: int) -> int:
+        """A width at which all groups have one shape. What it adds comes last in a panel, and is not stored."""
+        return round_up(columns, self.encoding.outer_group or self.encoding.group or 1)
+
+    @property
+    def _in_planes(self) -> bool:
+        return self.encoding.quantized and self.encoding.values != "e4m3"
+
+    def _pack_codes(self, codes: Array) -> Array:
+        if not self._in_planes:
+            return _interleave(codes)
+        panels, blocks = len(codes) // PANEL, codes.shape[1] // self.block
+        quads = np.ascontiguousarray(codes).view("<u4").reshape(len(codes), blocks, -1)
+        planes = [_interleave(_squeeze(quads, plane)).reshape(panels, blocks, -1) for plane in self.planes]
+        return planes[0] if len(planes) == 1 else np.concatenate(planes, axis=2)
+
+    def _unpack_codes(self, blocks: Array) -> Array:
+        """From [panel][block][byte]."""
+        if not self._in_planes:
+            return _separate(blocks, STORAGE[self.encoding.dense_type or "e4m3"])
+        quads = np.zeros((len(blocks) * PANEL, blocks.shape[1], self.block // 4), "<u4")
         for plane in self.planes:
             stored = blocks[..., plane.start : plane.start + PANEL * self.block * plane.bits // 8]
             words = _separate(stored, np.dtype("<u2" if plane.half_word else "<u4")).astype("<u4")
@@ -123,7 +205,19 @@ class Layout:
             for quad in range(quads.shape[2]):
                 word, field = divmod(quad, 8 // plane.bits)
                 quads[..., quad] |= (words[..., word] >> field * plane.bits & _mask(plane)) << plane.shift
-        return Block(encoding, quads.view(np.uint8).reshape(len(quads), -1)[:rows, :columns], *header)
+        return quads.view(np.uint8).reshape(len(quads), -1)
+
+
+def _pack_column(table: Array, column: Column) -> Array:
+    """[row][group] as [panel][group][byte]."""
+    stored = _interleave(table)
+    return stored[..., : PANEL // 2] | stored[..., PANEL // 2 :] << 4 if column.dtype == "u4" else stored
+
+
+def _unpack_column(stored: Array, column: Column) -> Array:
+    if column.dtype == "u4":
+        stored = np.concatenate([stored & 15, stored >> 4], axis=2)
+    return _separate(stored, column.storage)
 
 
 def _mask(plane: Plane) -> int:

@@ -12,7 +12,7 @@ PROJECT_RUN = 96  # rows that one task of a projection multiplies by its panel
 EPILOGUES = ("store", "add", "gate")
 POOL_FILE = "pool.so"
 
-_HEADERS = ("attend.h", "dot.h", "project.h", "rows.h", "sample.h", "vector.h")
+_HEADERS = ("attend.h", "decode.h", "dot.h", "project.h", "rows.h", "sample.h", "vector.h")
 # The sources are vectorised and unrolled already, and the compiler's own attempts would double the build time.
 _OPTIONS = (
     *("-std=gnu11", "-O2", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"),
@@ -57,21 +57,21 @@ class Library:
     """Collects the kernels that a plan needs. Each method returns a kernel's name."""
 
     gate_run: int
-    _projected: set[Layout] = field(default_factory=set)
-    _embedded: set[Layout] = field(default_factory=set)
+    _projected: dict[str, Layout] = field(default_factory=dict)
+    _embedded: dict[str, Layout] = field(default_factory=dict)
     _attentions: set[AttentionShape] = field(default_factory=set)
 
     def embed(self, layout: Layout) -> str:
-        self._embedded.add(layout)
-        return f"embed_{layout.encoding}"
+        self._embedded[layout.name] = layout
+        return f"embed_{layout.name}"
 
     def round(self, layout: Layout) -> str:
-        self._projected.add(layout)
+        self._projected[layout.name] = layout
         return f"round{layout.block}"
 
     def project(self, layout: Layout) -> str:
-        self._projected.add(layout)
-        return f"project_{layout.encoding}"
+        self._projected[layout.name] = layout
+        return f"project_{layout.name}"
 
     def cache(self, shape: AttentionShape) -> str:
         self._attentions.add(shape)
@@ -103,12 +103,12 @@ class Library:
             "MOST_TILE_ROWS": tile_rows[-1],
             **{f"EPILOGUE_{name.upper()}": number for number, name in enumerate(EPILOGUES)},
         }
-        layouts = sorted(self._projected | self._embedded, key=lambda layout: str(layout.encoding))
+        layouts = sorted((self._projected | self._embedded).items())
         return render(
             "cpu/library.c.jinja",
             instructions=instructions,
             constants=constants,
-            blocks=sorted({layout.block for layout in self._projected if layout.encoding.quantized}),
-            codecs=[(layout, layout in self._projected, layout in self._embedded) for layout in layouts],
+            blocks=sorted({layout.block for layout in self._projected.values() if layout.rounds}),
+            codecs=[(layout, name in self._projected, name in self._embedded) for name, layout in layouts],
             attentions=sorted(self._attentions, key=lambda shape: shape.name),
         )

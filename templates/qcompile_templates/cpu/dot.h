@@ -7,7 +7,6 @@
 #pragma once
 #include "vector.h"
 
-typedef VECTOR(char, 4 * LANES) bytes;
 typedef VECTOR(int16_t, 2 * LANES) pairs;
 
 #if defined(__AVX512VNNI__)

@@ -33,6 +33,22 @@ KERNEL norm(const Norm *a, i64 task) {
 typedef struct {
     float *output;
     const float *source;
+    const int32_t *order;
+    i64 count, width, pitch;
+} Permute;
+
+KERNEL permute(const Permute *a, i64 task) {
+    const int32_t *order = a->order;
+    EACH_ROW(row, task, a->count) {
+        const float *from = a->source + row * a->pitch;
+        float *to = a->output + row * a->pitch;
+        for (i64 i = 0, width = a->width; i < width; i++) to[i] = from[order[i]];
+    }
+}
+
+typedef struct {
+    float *output;
+    const float *source;
     i64 count, width, output_pitch, source_pitch;
 } Gate;
 

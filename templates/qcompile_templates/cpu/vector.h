@@ -36,6 +36,7 @@ typedef VECTOR(uint32_t, LANES) vu;
 typedef VECTOR(uint16_t, LANES) vu16;
 typedef VECTOR(_Float16, LANES) vf16;
 typedef VECTOR(uint8_t, LANES) vu8;
+typedef VECTOR(char, 4 * LANES) bytes;
 #define CONVERT(value, type) __builtin_convertvector(value, type)
 
 INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
@@ -102,11 +103,11 @@ INLINE void store_bf16(bf16 *to, vf value) {
 }
 
 #if defined(__F16C__) || defined(__aarch64__)
-INLINE vf load_f16(const f16 *from) { return CONVERT(*(const vf16 *)from, vf); }
+INLINE vf widen_f16(vu16 halves) { return CONVERT((vf16)halves, vf); }
 INLINE void store_f16(f16 *to, vf value) { *(vf16 *)to = CONVERT(value, vf16); }
 #else
-INLINE vf load_f16(const f16 *from) {
-    vu bits = CONVERT(*(const vu16 *)from, vu);
+INLINE vf widen_f16(vu16 halves) {
+    vu bits = CONVERT(halves, vu);
     vi size = (vi)(bits & 0x7fff);
     vi normal = ((size << 13) + (112 << 23)) | ((size >= 0x7c00) & 0x7f800000);
     return (vf)((vu)choose(size < 0x400, CONVERT(size, vf) * 0x1p-24f, (vf)normal) | (bits >> 15 << 31));
@@ -120,6 +121,7 @@ INLINE void store_f16(f16 *to, vf value) {
     *(vu16 *)to = CONVERT((vu)bits | ((vu)value >> 31 << 15), vu16);
 }
 #endif
+INLINE vf load_f16(const f16 *from) { return widen_f16(*(const vu16 *)from); }
 
 // The compiler may turn a copy or an initializer into a call to these.
 void *memcpy(void *to, const void *from, size_t size) {
