@@ -4,12 +4,10 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from qcompile._architectures.rope import yarn_gain
-from qcompile._containers import Contents, gguf_file
+from qcompile._containers import Contents, gguf_config, gguf_file, views
 from qcompile._containers.tensor import Tensor
 from qcompile._errors import CompileError
 from qcompile._json import Settings
@@ -34,41 +32,6 @@ LAYER_MODULES = {
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
 }
-CONFIG_KEYS = {
-    "vocab_size": "vocab_size",
-    "context_length": "max_position_embeddings",
-    "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
-    "block_count": "num_hidden_layers",
-    "expert_count": "num_local_experts",
-    "attention.head_count": "num_attention_heads",
-    "attention.head_count_kv": "num_key_value_heads",
-    "attention.key_length": "head_dim",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-    "attention.sliding_window": "sliding_window",
-    "attention.causal": "is_causal",
-    "attention.scale": "attention_multiplier",
-    "attention.clamp_kqv": "clip_qkv",
-    "attn_logit_softcapping": "attn_logit_softcapping",
-    "final_logit_softcapping": "final_logit_softcapping",
-    "rope.freq_base": "rope_theta",
-    "rope.dimension_count": "rotary_dim",
-}
-YARN_KEYS = {
-    "original_context_length": "original_max_position_embeddings",
-    "yarn_attn_factor": "attention_factor",
-    "yarn_beta_fast": "beta_fast",
-    "yarn_beta_slow": "beta_slow",
-    "yarn_ext_factor": "extrapolation_factor",
-    "yarn_truncate": "truncate",
-}
-# These have no default in GGUF, and one borrowed from transformers would be a guess.
-REQUIRED_KEYS = ("context_length", "block_count", "attention.head_count", "attention.layer_norm_rms_epsilon")
-# Keys that are read elsewhere, shown by the tensors' shapes, or idle unless experts or YaRN are switched on.
-OTHER_KEYS = re.compile(
-    r"rope\.(scale_linear|scaling\.(type|factor|attn_factor|original_context_length|finetuned|yarn_\w+))"
-    r"|attention\.(value_length|layer_norm_epsilon)|expert_\w+|pooling_type"
-)
 
 
 def read(path: Path, vet: Callable[[Settings], object]) -> tuple[Contents, Settings]:
@@ -81,19 +44,15 @@ def read(path: Path, vet: Callable[[Settings], object]) -> tuple[Contents, Setti
     for tensor in stored:
         if tensors.setdefault(_canonical(tensor.name), tensor) is not tensor:
             raise tensor.file.damaged(f"it has two tensors named {tensor.name}")
-    prefix = f"{architecture}."
-    stated = {key.removeprefix(prefix): value for key, value in metadata.values.items() if key.startswith(prefix)}
-    config = _config(Settings(stated, metadata.origin), architecture)
-    vet(Settings(config, metadata.origin))
-    for key in REQUIRED_KEYS:
-        metadata.number(prefix + key)
-    if unknown := [key for key in stated if key not in CONFIG_KEYS and not OTHER_KEYS.fullmatch(key)]:
-        raise metadata.unsupported(f"the key {prefix}{unknown[0][:100]}", "no such option")
-    config["tie_word_embeddings"] = "lm_head.weight" not in tensors
+    own = gguf_config.stated(metadata, architecture)
+    translated = gguf_config.translate(own, architecture)
+    config = Settings(translated | {"tie_word_embeddings": "lm_head.weight" not in tensors}, metadata.origin)
+    vet(config)
+    gguf_config.check(own, architecture)
+    _split_fused(tensors, config)
     if architecture in PAIRED_ROPE:
-        _unpair(tensors, metadata.integer(prefix + "attention.head_count"))
-    contents = Contents("gguf", files, Settings(config, metadata.origin), tensors, Settings({}, metadata.origin))
-    return contents, metadata
+        _unpair(tensors, config.integer("num_attention_heads"))
+    return Contents("gguf", files, config, tensors, Settings({}, metadata.origin)), metadata
 
 
 def _canonical(name: str) -> str:
@@ -103,35 +62,22 @@ def _canonical(name: str) -> str:
     return f"{MODULES[module]}.{part}" if module in MODULES else name
 
 
-def _config(own: Settings, architecture: str) -> dict[str, Any]:
-    stated = own.values
-    config = {CONFIG_KEYS[key]: value for key, value in stated.items() if key in CONFIG_KEYS}
-    config["model_type"] = architecture
-    config.setdefault("num_key_value_heads", config.get("num_attention_heads"))
-    if config.get("sliding_window") == 0:
-        del config["sliding_window"]
-    config["use_sliding_window"], config["max_window_layers"] = "sliding_window" in config, 0
-
-    rope_type = own.text("rope.scaling.type", "linear")
-    config["rope_scaling"] = {
-        "rope_type": "default" if rope_type == "none" else rope_type,
-        "factor": stated.get("rope.scaling.factor") or stated.get("rope.scale_linear") or 1,
-        "attn_factor": stated.get("rope.scaling.attn_factor"),
-    }
-    if rope_type == "yarn":
-        config["rope_scaling"] |= _yarn(own)
-    return config
-
-
-def _yarn(own: Settings) -> dict[str, Any]:
-    if own.number("rope.scaling.yarn_log_multiplier", 0, least=0):
-        raise own.unsupported("rope.scaling.yarn_log_multiplier", "plain YaRN")
-    yarn = {name: own.values.get(f"rope.scaling.{key}") for key, name in YARN_KEYS.items()}
-    # The converter saves a config's attn_factor under the same key. That one is used to cancel YaRN's own gain.
-    gain = own.number("rope.scaling.yarn_attn_factor", 1) * yarn_gain(own.number("rope.scaling.factor", 1, least=0))
-    if yarn["attention_factor"] and abs(gain - 1) < 1e-3:
-        yarn["attention_factor"] = gain
-    return yarn
+def _split_fused(tensors: dict[str, Tensor], config: Settings) -> None:
+    """The converter's --fuse-qkv puts the rows of the queries, keys and values in one tensor."""
+    for name, tensor in list(tensors.items()):
+        if not (fused := re.fullmatch(r"(blk\.\d+)\.attn_qkv\.(weight|bias|scale|input_scale)", name)):
+            continue
+        heads, kv_heads = config.integer("num_attention_heads"), config.integer("num_key_value_heads")
+        size, left_over = divmod(tensor.shape[0], heads + 2 * kv_heads)
+        by_row = fused[2] in ("weight", "bias")
+        if by_row and left_over:
+            raise tensor.file.damaged(f"{name} does not hold {heads} query heads and {kv_heads} key and value heads")
+        edges = (0, heads * size, (heads + kv_heads) * size, tensor.shape[0])
+        for index, letter in enumerate("qkv"):
+            part = views.cut(tensor, *edges[index : index + 2]) if by_row else tensor
+            if tensors.setdefault(_canonical(f"{fused[1]}.attn_{letter}.{fused[2]}"), part) is not part:
+                raise tensor.file.damaged(f"it has both {name} and a separate attn_{letter}")
+        del tensors[name]
 
 
 def _unpair(tensors: dict[str, Tensor], heads: int) -> None:

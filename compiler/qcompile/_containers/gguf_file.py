@@ -26,7 +26,6 @@ TYPES = {
     6: ("Q5_0", 32, 22),
     7: ("Q5_1", 32, 24),
     8: ("Q8_0", 32, 34),
-    9: ("Q8_1", 32, 36),
     10: ("Q2_K", 256, 84),
     11: ("Q3_K", 256, 110),
     12: ("Q4_K", 256, 144),
@@ -56,6 +55,9 @@ TYPES = {
     42: ("Q2_0", 64, 18),
     43: ("E4M3", 1, 1),  # F8_E4M3, named apart from the safetensors type, whose scales are found another way
 }
+# Known only by name. Writers disagree on Q8_1's size, and llama.cpp has dropped the others.
+UNREAD = {4: "Q4_2", 5: "Q4_3", 9: "Q8_1", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8"}
+UNREAD |= {36: "IQ4_NL_4_4", 37: "IQ4_NL_4_8", 38: "IQ4_NL_8_8"}
 BLOCK_BYTES = {name: size for name, _, size in TYPES.values()}
 
 
@@ -91,7 +93,8 @@ def read_file(file: File) -> tuple[Settings, list[Tensor]]:
     alignment = metadata.integer("general.alignment", 32)
     data_start, end, tensors = -(-header.position // alignment) * alignment, 0, []
     for name, shape, kind, offset in sorted(entries, key=lambda entry: entry[3]):
-        dtype, weights, size = TYPES.get(kind, (f"GGUF type {kind}", 1, 0))  # refused by name once it is needed
+        unread = UNREAD.get(kind, f"GGUF type {kind}")  # refused by name once it is needed
+        dtype, weights, size = TYPES.get(kind, (unread, 1, 0))
         if not all(shape) or shape[-1] % weights:
             raise file.damaged(f"{name} cannot be {dtype} with the shape {list(shape)}")
         if offset < end or offset % alignment:

@@ -6,9 +6,9 @@ from numpy.typing import NDArray
 from qcompile._containers.gguf_blocks import Blocks
 from qcompile._containers.tensor import Tensor
 from qcompile._errors import CompileError
-from qcompile._formats import Module
+from qcompile._formats import Module, _parts
 from qcompile._matrix import Matrix
-from qcompile_kernels.encoding import STORAGE, Block, Encoding
+from qcompile_kernels.encoding import Block, Encoding
 
 SUPPORTED = "GGUF MXFP4, NVFP4 and F8_E4M3"
 METHODS = ()
@@ -35,7 +35,7 @@ def _mxfp4(module: Module, weight: Tensor, rows: int, columns: int) -> Matrix:
 
 
 def _nvfp4(module: Module, weight: Tensor, rows: int, columns: int) -> Matrix:
-    encoding, factor = Encoding("e2m1", 4, 16, "e4m3", outer_group=columns), _factor(module)
+    encoding, factor = Encoding("e2m1", 4, 16, "e4m3", outer_group=_whole_row(columns)), _factor(module)
 
     def read_rows(start: int, stop: int) -> Block:
         blocks = Blocks(weight, start, stop)
@@ -47,11 +47,11 @@ def _nvfp4(module: Module, weight: Tensor, rows: int, columns: int) -> Matrix:
 
 
 def _fp8(module: Module, weight: Tensor, rows: int, columns: int) -> Matrix:
-    encoding, factor = Encoding("e4m3", 8, columns + -columns % 16), _factor(module)
+    encoding, factor = Encoding("e4m3", 8, _whole_row(columns)), _factor(module)
 
     def read_rows(start: int, stop: int) -> Block:
         codes = weight.rows(start, stop)
-        _require_below(weight, codes & 127, 127, "NaN weights")
+        _require_below(weight, codes & np.uint8(127), 127, "NaN weights")
         return Block(encoding, codes, factor.repeat(stop - start, 0))
 
     return Matrix(module.name, rows, columns, encoding, read_rows)
@@ -59,13 +59,12 @@ def _fp8(module: Module, weight: Tensor, rows: int, columns: int) -> Matrix:
 
 def _factor(module: Module) -> NDArray[np.float32]:
     """As [1, 1]. The converter leaves out a factor of 1."""
-    if "scale" not in module.tensors:
-        return np.ones((1, 1), np.float32)
-    tensor = module.take("scale")
-    tensor.expect(("F32",), (1,))
-    factor = tensor.whole(STORAGE["f32"])
-    tensor.require_finite(factor, "f32", "scales")
-    return factor.reshape(1, 1)
+    stored = _parts.floats(module.take("scale"), 1) if "scale" in module.tensors else np.ones(1, np.float32)
+    return stored.reshape(1, 1)
+
+
+def _whole_row(columns: int) -> int:
+    return columns + -columns % _parts.ROW_MULTIPLE
 
 
 def _require_below(weight: Tensor, stored: NDArray[np.uint8], limit: int, what: str) -> None:

@@ -1,0 +1,54 @@
+"""Tensors that are not stored as such: parts of stored ones, transposes, and vectors that a container worked out."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qcompile._containers.tensor import File, Tensor
+
+_TILE = 128  # stored rows to transpose at a time, so that they stay in the cache
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Transposed(Tensor):
+    """Its rows are the columns of `stored`, from `first` on."""
+
+    stored: Tensor
+    first: int = 0
+
+    def rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        item = np.dtype(f"<u{self.size // math.prod(self.shape)}")
+        columns = self.stored.columns(self.first + start, self.first + stop, item)
+        rows = np.empty(columns.shape[::-1], item)
+        for top in range(0, len(columns), _TILE):
+            rows[:, top : top + _TILE] = columns[top : top + _TILE].copy().T
+        return rows.view(np.uint8)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Computed(Tensor):
+    values: NDArray[np.float32]
+
+    def rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        return self.values[start:stop, None].copy().view(np.uint8)
+
+
+def transposed(matrix: Tensor) -> Tensor:
+    shape = matrix.matrix_shape()[::-1]
+    return Transposed(matrix.name, matrix.dtype, shape, matrix.file, matrix.start, matrix.size, stored=matrix)
+
+
+def computed(name: str, file: File, values: NDArray[np.float32]) -> Tensor:
+    return Computed(name, "F32", values.shape, file, 0, values.nbytes, values=values)
+
+
+def cut(tensor: Tensor, start: int, stop: int) -> Tensor:
+    """Rows start:stop."""
+    assert tensor.order is None
+    width = tensor.size // tensor.shape[0]
+    shape, size = (stop - start, *tensor.shape[1:]), (stop - start) * width
+    if isinstance(tensor, Transposed):
+        return replace(tensor, shape=shape, size=size, first=tensor.first + start)
+    return replace(tensor, shape=shape, size=size, start=tensor.start + start * width)
