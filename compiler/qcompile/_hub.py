@@ -9,7 +9,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 
 from qcompile import _locate
-from qcompile._containers import safetensors
+from qcompile._containers import onnx, safetensors
 from qcompile._containers.tensor import shard_names
 from qcompile._errors import CompileError
 from qcompile._remote import Mirror
@@ -98,6 +98,8 @@ def _select(
     download: Download,
     vet: Callable[[Path], None],
 ) -> Path:
+    if onnx.exports(names) and not _locate.ggufs(names) and (quant or not _locate.has_safetensors(names)):
+        return _select_onnx(repository, quant, names, download, vet)
     if quant or (_locate.ggufs(names) and not _locate.has_safetensors(names)):
         remedy = "Name one by its type, as in org/name:Q4_0." if _locate.ggufs(names) else f"Leave out :{quant}."
         first = _locate.choose_gguf(names, quant, repository, remedy)
@@ -112,6 +114,19 @@ def _select(
     vet(snapshot / safetensors.CONFIG)
     index = safetensors.read_index(snapshot / safetensors.INDEX) if indexed else {}
     return download(safetensors.weight_files(top, index, repository)[0])
+
+
+def _select_onnx(
+    repository: str, word: str | None, names: list[str], download: Download, vet: Callable[[Path], None]
+) -> Path:
+    prefix = onnx.choose(names, word, repository, "Name one by a word of its path, as in org/name:cuda.")
+    own = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+    folder = download([prefix + name for name in (onnx.CONFIG, *tokenizer.files(own), *text.files(own))]) / prefix
+    vet(folder / onnx.CONFIG)
+    download([prefix + onnx.graph_file(folder)])
+    if data := onnx.data_files(folder):
+        download([prefix + name for name in data])
+    return folder
 
 
 def _cached(repository: str, revision: str | None) -> Path | None:
