@@ -2,9 +2,8 @@
 
 import copy
 import json
-import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -13,10 +12,8 @@ from typing import Any
 
 import click
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
-Draw = Callable[[np.random.Generator, int], Array]
+from random_formats import FORMATS, ITEMS, Array, Draw, Format, Part, Place, normal
 
 DEFAULT_SHAPES: dict[str, dict[str, Any]] = {
     "Llama-3.1-8B": {
@@ -42,83 +39,106 @@ DEFAULT_SHAPES: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": False,
     }
 }
-GROUP = 128
-_ITEM_BYTES = {"BF16": 2, "F16": 2, "I32": 4}
-_ROW_SHIFT = 37
-_CODE_SPREAD = 4.32  # the standard deviation of codes 1 to 15, about their zero point of 8
-_LEFT_DENSE = re.compile(r"embed|lm_head|vis(ual|ion)|\.(gate|router|shared_expert_gate|in_proj_(a|b|ba))\.weight$")
+_DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
+_ROW_SHIFT_BYTES = 74
 
 
 @dataclass(frozen=True)
 class RandomTensor:
     name: str
-    dtype: str  # as safetensors names it
+    dtype: str  # as safetensors or GGUF names it
     shape: tuple[int, ...]
     draw: Draw
-    seed: int
+    seed: tuple[int, int]
 
     @property
     def size(self) -> int:
-        return prod(self.shape) * _ITEM_BYTES[self.dtype]
+        weights, size = ITEMS[self.dtype]
+        return prod(self.shape) // weights * size
 
-    def array(self) -> Array:
-        """Rows are overlapping windows on one random sequence. They are uncorrelated, and take almost no memory."""
-        rows, columns = prod(self.shape[:-1]), prod(self.shape[-1:])
-        shift = min(_ROW_SHIFT, columns)
-        rng = np.random.default_rng([self.seed, zlib.crc32(self.name.encode())])
-        sequence = self.draw(rng, (rows - 1) * shift + columns)
-        return np.lib.stride_tricks.sliding_window_view(sequence, columns)[::shift].reshape(self.shape)
+    def rows(self) -> Array:
+        """The bytes of each row. Rows are overlapping windows on one random sequence, so they take almost no memory."""
+        count, item = prod(self.shape[:-1]), ITEMS[self.dtype][1]
+        width = self.size // count
+        shift = min(max(_ROW_SHIFT_BYTES // item, 1) * item, width)
+        sequence = self.draw(np.random.default_rng(self.seed), ((count - 1) * shift + width) // item)
+        return np.lib.stride_tricks.sliding_window_view(sequence.view(np.uint8), width)[::shift]
 
 
 @dataclass(frozen=True)
 class RandomModel:
     name: str
+    format: Format
     config: dict[str, Any]
-    tensors: list[RandomTensor]
+    tensors: list[RandomTensor]  # under their Hugging Face names
 
     @staticmethod
     def make(name: str, shapes: Path | None, format: str, layers: int | None = None, seed: int = 0) -> "RandomModel":
         entries = json.loads(shapes.read_bytes()) if shapes else DEFAULT_SHAPES
         if name not in entries:
             raise click.UsageError(f"No shape is named {name}. Choose from {', '.join(entries)}, or pass --shapes.")
-        config = _config(entries[name], format, layers)
-        tensors = [
-            RandomTensor(*fields, seed)
-            for tensor, shape in _checkpoint_shapes(config).items()
-            for fields in _stored_as(tensor, shape, format)
-        ]
-        return RandomModel(f"{name}-{format}", config, tensors)
+        chosen = FORMATS[format]
+        config = _config(entries[name], chosen, layers)
+        llama = llama_shapes(config)
+        if chosen.gguf and not llama:
+            raise click.UsageError(f"{format} is written only for Llama shapes without biases.")
+        depth, tensors = config.get("text_config", config)["num_hidden_layers"], []
+        for tensor, shape in (llama or transformers_shapes(config)).items():
+            for part in _stored_as(tensor, shape, chosen, depth):
+                stored = ".".join([*tensor.split(".")[:-1], part.suffix])
+                seeds = seed, zlib.crc32((part.seeded_as or stored).encode())
+                tensors.append(RandomTensor(stored, part.dtype, part.shape, part.draw, seeds))
+        return RandomModel(f"{name}-{format}", chosen, config, tensors)
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.size for tensor in self.tensors)
+
+    @property
+    def bytes_per_token(self) -> int:
+        """Of the matrices that a dense model multiplies by: not norms or biases, nor an embedding that is not tied."""
+        untied = any(tensor.name.startswith("lm_head.") for tensor in self.tensors)
+        left_out = ("norm", ".bias", *["embed_tokens"] * untied)
+        return sum(tensor.size for tensor in self.tensors if not any(word in tensor.name for word in left_out))
+
+    @property
+    def head_size(self) -> int:
+        return _head_size(self.config)
+
+    def words(self) -> list[str]:
+        """Single bytes, and made-up words for the other ids. Id 0 ends a text."""
+        from tokenizers import pre_tokenizers
+
+        count = self.config.get("text_config", self.config)["vocab_size"]
+        return ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *(f"w{index}" for index in range(count - 257))]
 
     def tokenizer(self) -> str:
-        """Single bytes, and made-up words for the other ids. Id 0 ends a text."""
         from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-        words = ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-        words += [f"w{index}" for index in range(self.config.get("text_config", self.config)["vocab_size"] - 257)]
-        tokenizer = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, []))
+        tokenizer = Tokenizer(models.BPE({word: index for index, word in enumerate(self.words())}, []))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = decoders.ByteLevel()
         tokenizer.add_special_tokens(["<eos>"])
         return str(tokenizer.to_str())
 
 
-def _config(entry: dict[str, Any], format: str, layers: int | None) -> dict[str, Any]:
+def _config(entry: dict[str, Any], format: Format, layers: int | None) -> dict[str, Any]:
     config = copy.deepcopy(entry)
     text = config.get("text_config", config)
     for section in (config, text):
         for key in ("quantization_config", "torch_dtype"):
             section.pop(key, None)
-        section.update(dtype="float16" if format == "gptq" else "bfloat16", bos_token_id=0, eos_token_id=0)
+        section.update(dtype=_DTYPES[format.dense], bos_token_id=0, eos_token_id=0)
     if layers and layers < text["num_hidden_layers"]:
         text["num_hidden_layers"] = layers
         if "layer_types" in text:
             text["layer_types"] = text["layer_types"][:layers]
-    if format == "gptq":
-        config["quantization_config"] = dict(quant_method="gptq", bits=4, group_size=GROUP, desc_act=False, sym=True)
+    if format.settings:
+        config["quantization_config"] = format.settings
     return config
 
 
-def _checkpoint_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+def transformers_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     """The tensors that transformers would save, from a model that holds no memory."""
     import torch
     import transformers
@@ -131,31 +151,42 @@ def _checkpoint_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     return {name: tuple(tensor.shape) for name, tensor in revert_weight_conversion(model, untied).items()}
 
 
-def _stored_as(name: str, shape: tuple[int, ...], format: str) -> Iterator[tuple[str, str, tuple[int, ...], Draw]]:
-    """Magnitudes are such that each projection keeps the size of its input."""
-    dense = "F16" if format == "gptq" else "BF16"
+def _head_size(config: dict[str, Any]) -> int:
+    return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
+
+
+def llama_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]] | None:
+    """The same for a plain Llama. Importing transformers would take longer than writing the model."""
+    if config["model_type"] != "llama" or config.get("attention_bias") or config.get("mlp_bias"):
+        return None
+    hidden, inner, words = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
+    queries, keys = (config[count] * _head_size(config) for count in ("num_attention_heads", "num_key_value_heads"))
+    layer: dict[str, tuple[int, ...]] = {
+        "self_attn.q_proj": (queries, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.o_proj": (hidden, queries),
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+        "input_layernorm": (hidden,),
+        "post_attention_layernorm": (hidden,),
+    }
+    shapes: dict[str, tuple[int, ...]] = {"model.embed_tokens.weight": (words, hidden)}
+    for index in range(config["num_hidden_layers"]):
+        shapes |= {f"model.layers.{index}.{module}.weight": shape for module, shape in layer.items()}
+    shapes["model.norm.weight"] = (hidden,)
+    return shapes if config.get("tie_word_embeddings") else shapes | {"lm_head.weight": (words, hidden)}
+
+
+def _stored_as(name: str, shape: tuple[int, ...], format: Format, layers: int) -> Iterator[Part]:
+    module, _, suffix = name.rpartition(".")
     if len(shape) < 2 or "bias" in name:
-        yield name, dense, shape, partial(_normal, dense, 1 if "norm" in name and "bias" not in name else 0, 0.02)
+        mean = 1 if "norm" in name and "bias" not in name else 0
+        yield Part(suffix, format.dense, shape, partial(normal, format.dense, mean, 0.02))
         return
-    rows, columns = shape[0], shape[-1]
-    packable = len(shape) == 2 and name.endswith(".weight") and rows % 8 == 0 and columns % 8 == 0
-    if format != "gptq" or not packable or _LEFT_DENSE.search(name):
-        yield name, dense, shape, partial(_normal, dense, 0, columns**-0.5)
-        return
-    module, groups = name.removesuffix(".weight"), -(-columns // GROUP)
-    scale = 1 / (_CODE_SPREAD * columns**0.5)
-    yield f"{module}.qweight", "I32", (columns // 8, rows), _codes
-    yield f"{module}.qzeros", "I32", (groups, rows // 8), lambda rng, count: np.full(count, 0x77777777, "<i4")
-    yield f"{module}.scales", "F16", (groups, rows), partial(_normal, "F16", scale, scale / 8)
-    yield f"{module}.g_idx", "I32", (columns,), lambda rng, count: np.arange(count, dtype="<i4") // GROUP
-
-
-def _normal(dtype: str, mean: float, spread: float, rng: np.random.Generator, count: int) -> Array:
-    values = rng.standard_normal(count, np.float32) * np.float32(spread) + np.float32(mean)
-    return values.astype("<f2") if dtype == "F16" else (values.view(np.uint32) >> 16).astype("<u2")
-
-
-def _codes(rng: np.random.Generator, count: int) -> Array:
-    low, high = rng.integers(1, 16, (2, 4 * count), np.uint8)
-    packed: Array = (low | high << 4).view("<i4")
-    return packed
+    place = Place(module, shape[0], shape[-1], layers)
+    if format.parts and len(shape) == 2 and suffix == "weight" and format.quantizes(place):
+        yield from format.parts(place)
+    else:
+        yield Part(suffix, format.dense, shape, partial(normal, format.dense, 0, shape[-1] ** -0.5))

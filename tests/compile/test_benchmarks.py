@@ -9,14 +9,20 @@ from click.testing import CliRunner
 
 import qcompile
 import random_checkpoint
+from qcompile._checkpoint import load
+from qcompile._fuse import fuse
+from qcompile._reference import evaluate
+from qcompile._stages import PermuteStage
 from qrun._artifact import Artifact
-from random_model import DEFAULT_SHAPES, RandomModel
+from random_formats import FORMATS
+from random_model import DEFAULT_SHAPES, RandomModel, llama_shapes, transformers_shapes
+from support.editing import matrices, values
 
 BENCHMARKS = Path(random_checkpoint.__file__).parent
 SMALL = {
     "vocab_size": 512,
-    "hidden_size": 128,
-    "intermediate_size": 384,
+    "hidden_size": 256,
+    "intermediate_size": 512,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
 }
@@ -52,7 +58,7 @@ def test_every_shape_can_be_laid_out(shared):
         tensors = RandomModel.make(name, shapes, "gptq", layers=4).tensors
         assert {tensor.name.split(".layers.")[1][0] for tensor in tensors if ".qweight" in tensor.name} == set("0123")
         for tensor in {(t.dtype, len(t.shape)): t for t in sorted(tensors, key=lambda t: -t.size)}.values():
-            assert (tensor.array().shape, tensor.array().nbytes) == (tensor.shape, tensor.size)
+            assert tensor.rows().nbytes == tensor.size
 
 
 def test_transformers_loads_a_random_checkpoint_and_its_logits_are_of_a_sane_size(make):
@@ -72,6 +78,56 @@ def test_the_lazy_build_has_the_weights_of_the_one_from_disk(make, tmp_path):
     stored = weights(qcompile.compile(make("stored"), target="cpu", output=tmp_path / "artifact"))
     assert weights(make("lazy", "--lazy", "--target", "cpu")) == stored
     assert weights(make("other", "--lazy", "--target", "cpu", "--seed", "1")) != stored
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_llama_has_the_tensors_that_transformers_gives_it(tied):
+    config = DEFAULT_SHAPES["Llama-3.1-8B"] | {"tie_word_embeddings": tied, "head_dim": 96}
+    assert llama_shapes(config) == transformers_shapes(config)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_each_format_has_sane_weights_and_is_the_same_model_when_lazy(make, tmp_path, format):
+    stored = load(make("stored", "--format", format))
+    lazy = random_checkpoint.lazy_checkpoint(RandomModel.make("small", tmp_path / "shapes.json", format, 2))
+    for name, matrix in matrices(stored.graph).items():
+        weights = values(matrix) * matrix.columns**0.5
+        assert abs(weights.mean()) < 0.06 and 0.65 < weights.std() < 1.5, name
+        np.testing.assert_array_equal(values(matrices(lazy.graph)[name]), values(matrix))
+    tokens = list(range(100, 140))
+    np.testing.assert_allclose(*(evaluate(each.graph, tokens).logits for each in (stored, lazy)), atol=1e-4)
+    permutes = sum(isinstance(stage, PermuteStage) for stage in fuse(stored.graph))
+    assert permutes == (8 if format == "gptq-act-order" else 0)
+
+
+def test_the_mix_of_q4_k_m():
+    tensors = RandomModel.make("Llama-3.1-8B", None, "q4_k_m").tensors
+    wide = [tensor.name for tensor in tensors if tensor.dtype == "Q6_K"]
+    layers = [0, 1, 2, 3, 6, 9, 12, 15, 18, 21, 24, 27, 28, 29, 30, 31]
+    modules = [f"model.layers.{layer}.{name}_proj" for layer in layers for name in ("self_attn.v", "mlp.down")]
+    assert wide == [f"{module}.weight" for module in (*modules, "lm_head")]
+
+
+def test_gguf_py_reads_the_same_weights(make):
+    gguf = pytest.importorskip("gguf")
+    path = make("stored", "--format", "q4_k_m") / "model.gguf"
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    for ours, theirs in {"model.layers.0.mlp.up_proj": "blk.0.ffn_up.weight", "lm_head": "output.weight"}.items():
+        expected = gguf.dequantize(stored[theirs].data, stored[theirs].tensor_type)
+        np.testing.assert_array_equal(values(matrices(load(path).graph)[ours]), expected)
+
+
+def test_format_speed(make, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    flags = ["--shapes", tmp_path / "shapes.json", "--shape=small", "--layers=2", "--target=cpu", "--context=32"]
+    command = [sys.executable, BENCHMARKS / "format_speed.py", "awq", "gptq", "--json", "--jobs=2", *flags]
+    printed = subprocess.run([*command, "--scratch", scratch], stdout=subprocess.PIPE, check=True).stdout
+    gptq, awq = map(json.loads, printed.splitlines())
+    quantized, head = 2 * 256 * (256 + 128 + 128 + 256 + 3 * 512), 512 * 256 * 2
+    assert awq["source_bytes_per_token"] == quantized * (4 + 20 / 128) / 8 + head
+    assert gptq["share_of_gptq"] == 1 and 1 < awq["packed_ratio"] < 1.15
+    assert awq["share_of_gptq"] == pytest.approx(awq["source_bytes_per_second"] / gptq["source_bytes_per_second"])
+    assert not any(scratch.iterdir())
 
 
 def test_serve_speed(pristine):
