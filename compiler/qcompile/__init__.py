@@ -1,9 +1,9 @@
 """Compile a language model checkpoint, ahead of time, into an artifact that `qrun` serves."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from qcompile._errors import CompileError
 
@@ -18,18 +18,38 @@ def compile(
     dtype: str = "auto",
     quantize: Literal["int8", "int4"] | None = None,
     revision: str | None = None,
+    tokenizer: str | PathLike[str] | None = None,
+    chat_template: str | PathLike[str] | None = None,
+    hf_overrides: Mapping[str, Any] | str | None = None,
+    trust_remote_code: bool = False,
+    quantization: str | None = None,
 ) -> Path:
     """Compile `model`, a folder, a file or a Hugging Face id, and return the artifact's folder.
 
-    target    "cpu", "sm90", or several; by default the GPU present if it is supported, or else "cpu"
-    output    by default artifacts/<model>-<target>; an older artifact there is replaced
-    dtype     "auto", "bf16" or "fp16": the type of a GPU's activations, and of the key and value cache
-    quantize  round the matrices that the checkpoint holds unquantized
-    revision  a branch, tag or commit, for a Hugging Face id
+    target         "cpu", "sm90", or several; by default the GPU present if it is supported, or else "cpu"
+    output         by default artifacts/<model>-<target>; an older artifact there is replaced
+    dtype          "auto", "bf16" or "fp16": the type of a GPU's activations, and of the key and value cache
+    quantize       round the matrices that the checkpoint holds unquantized
+    revision       a branch, tag or commit, for a Hugging Face id
+    tokenizer      a folder, a file or a Hugging Face id whose tokenizer replaces the model's
+    chat_template  a Jinja template, or its file
+    hf_overrides   changes to the model's config, as a mapping or as JSON; one with no effect is an error
 
+    `trust_remote_code` and `quantization` are accepted for other engines' sake, and only add a note to the report.
     Prints nothing: decisions and warnings go to the artifact's report.json. Raises CompileError on bad input.
     """
     from qcompile import _pipeline  # late, so that `qcompile --help` is instant
 
-    options = _pipeline.Options.parse(target, output, dtype, quantize, revision)
+    options = _pipeline.Options.parse(
+        target,
+        output,
+        dtype,
+        quantize,
+        revision,
+        tokenizer=tokenizer,
+        chat_template=chat_template,
+        hf_overrides=hf_overrides,
+        trust_remote_code=trust_remote_code,
+        quantization=quantization,
+    )
     return _pipeline.compile_model(model, options).path

@@ -1,9 +1,10 @@
 """The first two stages: read a checkpoint, and describe it as a graph."""
 
+import json
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from qcompile import _architectures, _formats, _overrides, _quantize
 from qcompile._architectures import wrappers
 from qcompile._architectures.builder import Builder, Weights
-from qcompile._containers import Contents, gguf, safetensors
+from qcompile._containers import Contents, gguf, onnx, safetensors
 from qcompile._errors import CompileError
 from qcompile._graph import Graph
 from qcompile._json import Settings, read_json
@@ -79,6 +80,8 @@ def load(
                 text = gguf_text.read(metadata, vocabulary, template)
             else:
                 companions = gguf_text.companions(metadata) if metadata else folder_text.companions(location.path)
+                if location.container == "onnx":
+                    companions = replace(companions, generation=onnx.generation(location.path))
                 text = folder_text.read((other or location).path, companions, contents.config, vocabulary, template)
             return contents.config, weights, graph, text, notes
 
@@ -86,6 +89,7 @@ def load(
         _overrides.require_effect(overrides, stated.config, partial(interpret, quick=True))
 
     notes = [*location.notes, *(other.notes if other else []), *stated.notes, *graph_notes, *text.notes]
+    notes += weights.notes
     notes += _remarks(stated.config, config, graph, text)
     if quantize:
         graph, note = _quantize.quantize(graph, quantize)
@@ -93,8 +97,10 @@ def load(
 
     files = {file.path.name: file.size for file in stated.files}
     source = {"name": location.name, **location.hub, "container": stated.container, "files": files}
-    changes = {"quantize": quantize, "hf_overrides": overrides, "tokenizer": other and (other.hub or other.name)}
-    source |= {key: value for key, value in changes.items() if value}
+    # For building it again. A flag whose value is a local path, or is long, is recorded as empty.
+    flags = {"quantize": quantize, "hf_overrides": json.dumps(overrides) if overrides else None}
+    flags |= {"tokenizer": other.hub.get("repository", "") if other else None, "chat_template": template and ""}
+    source["flags"] = {name: value for name, value in flags.items() if value is not None}
     dtype = DTYPES.get(str(config.values.get("dtype") or config.values.get("torch_dtype")).removeprefix("torch."))
     ignored = weights.account()
     return Checkpoint(
@@ -126,12 +132,18 @@ def _open(location: Location, overrides: Overrides) -> tuple[Contents, Settings 
     """The container's contents, and its metadata if that holds the tokenizer."""
     if location.container == "gguf":
         return gguf.read(location.path, lambda config: _architectures.find(_overrides.config(config, overrides)))
+    if location.container == "onnx":
+        _vet(overrides, location.path / onnx.CONFIG)
+        return onnx.read(location.path, location.chosen), None
     _vet(overrides, location.path / safetensors.CONFIG)
     return safetensors.read(location.path, location.chosen), None
 
 
 def _vet(overrides: Overrides, config_file: Path) -> None:
     """Refuse what the config alone rules out."""
+    if config_file.name == onnx.CONFIG:
+        _architectures.find(_overrides.config(onnx.family(config_file.parent), overrides))
+        return
     config = Settings(read_json(config_file), str(config_file))
     quantization = safetensors.quantization(config, config_file.parent)
     changed = _overrides.apply(Contents("safetensors", [], config, {}, quantization), overrides)

@@ -1,8 +1,10 @@
 """The `qcompile` command."""
 
+import json
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -17,7 +19,13 @@ def _show_version(context: click.Context, _: click.Parameter, wanted: bool) -> N
         context.exit()
 
 
-@click.command(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.command(
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
+        "token_normalize_func": lambda flag: flag.replace("_", "-"),
+    }
+)
 @click.argument("model")
 @click.option(
     "--target",
@@ -36,25 +44,56 @@ def _show_version(context: click.Context, _: click.Parameter, wanted: bool) -> N
     "--dtype",
     metavar="auto|bf16|fp16",
     default="auto",
-    help="The type of a GPU's activations, and of the key and value cache. Default: chosen from the model's ranges.",
+    help="The type of a GPU's activations, and of the key and value cache. half, float16 and bfloat16 work too. "
+    "Default: chosen from the model's ranges.",
 )
 @click.option("--quantize", metavar="int8|int4", help="Round the matrices that the checkpoint holds unquantized.")
 @click.option("--revision", metavar="REV", help="A branch, tag or commit, when MODEL is a Hugging Face id.")
+@click.option("--tokenizer", metavar="PATH|ID", help="A folder, file or Hugging Face id to take the tokenizer from.")
+@click.option("--chat-template", metavar="FILE|TEXT", help="A Jinja template to use in place of the model's.")
+@click.option(
+    "--hf-overrides", metavar="JSON", multiple=True, help="Changes to the model's config, such as rope_scaling."
+)
+@click.option("--trust-remote-code", is_flag=True, help="No effect: a checkpoint's code is never run.")
+@click.option("-q", "--quantization", metavar="NAME", help="No effect: formats are read from the checkpoint.")
+@click.option("--dry-run", is_flag=True, help="Read only headers, and print formats, types, padding and memory.")
+@click.option("--json", "as_json", is_flag=True, help="With --dry-run: print JSON.")
+@click.option(
+    "--max-model-len", type=click.IntRange(min=2), metavar="N", help="With --dry-run: the context to size memory for."
+)
 @click.option(
     "--version", is_flag=True, is_eager=True, expose_value=False, callback=_show_version, help="Show the version."
 )
 def main(
-    model: str, target: tuple[str, ...], output: Path | None, dtype: str, quantize: str | None, revision: str | None
+    model: str,
+    target: tuple[str, ...],
+    hf_overrides: tuple[str, ...],
+    dry_run: bool,
+    as_json: bool,
+    max_model_len: int | None,
+    **given: Any,
 ) -> None:
     """Compile MODEL into an artifact that qrun serves.
 
-    MODEL is a folder of safetensors, a GGUF file, or a Hugging Face id such as HuggingFaceTB/SmolLM2-135M-Instruct.
+    MODEL is a folder of safetensors, a GGUF file, an ONNX export, or a Hugging Face id such as org/name.
     """
+    if not dry_run and as_json:
+        raise click.UsageError("--json is for --dry-run. A build writes its report.json into the artifact.")
+    if not dry_run and max_model_len:
+        raise click.UsageError("--max-model-len is for --dry-run, or for qrun: an artifact serves any context length.")
+    if len(hf_overrides) > 1:
+        raise click.UsageError("--hf-overrides was given more than once. Put all the changes in one JSON object.")
     start = time.perf_counter()
     from qcompile import _console, _pipeline
 
     try:
-        options = _pipeline.Options.parse(target or None, output, dtype, quantize, revision)
+        options = _pipeline.Options.parse(target or None, hf_overrides=next(iter(hf_overrides), None), **given)
+        if dry_run:
+            from qcompile import _dry_run
+
+            facts = _dry_run.survey(model, options, max_model_len)
+            click.echo(json.dumps(facts, indent=2) if as_json else _dry_run.describe(facts))
+            return
         with _console.progress() as progress:
             compiled = _pipeline.compile_model(model, options, progress)
     except CompileError as error:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from qcompile._pipeline import Compiled
 from qcompile._progress import Advance, Progress, size_text
 
+_WIDENED = 1.15
 _LABELS = {
     "read": "Reading the checkpoint",
     "reference": "Running the reference",
@@ -63,6 +64,10 @@ def summary(compiled: Compiled, seconds: Mapping[str, float], total_seconds: flo
             f"{size_text(target['weight_bytes'])} of weights, {target['kernels']} kernels, "
             f"{size_text(1000 * target['cache_bytes_per_token'])} of cache per 1,000 tokens"
         )
+    for each in report["formats"]:
+        if (ratio := max(each["packed_ratio"].values())) > _WIDENED:
+            grown = f"{each['format']} as {each['encoding']} takes {ratio:.2f}x its bytes"
+            rows["widened"] = f"{rows['widened']}; {grown}" if "widened" in rows else grown
     if report["ignored_tensors"]:
         rows["ignored"] = f"{len(report['ignored_tensors'])} of the checkpoint's tensors; report.json says why"
     rows["time"] = ", ".join(f"{name} {seconds[name]:.1f} s" for name in _LABELS if name in seconds)

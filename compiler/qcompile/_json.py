@@ -35,7 +35,7 @@ def read_text(path: Path) -> str:
     """Also takes what Windows editors save: a byte order mark, UTF-16, and CRLF."""
     data = read_bytes(path)
     try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise CompileError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
 

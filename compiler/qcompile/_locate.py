@@ -9,10 +9,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from qcompile._containers import gguf_file
+from qcompile._containers import gguf_file, onnx, onnx_file
 from qcompile._containers.safetensors import ADAPTER, CONFIG, INDEX
 from qcompile._containers.tensor import SHARD, File, shard_names
 from qcompile._errors import CompileError
+from qcompile._json import read_text
 
 HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(:(?P<quant>[\w.-]+))?", re.ASCII)
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
@@ -23,9 +24,9 @@ ACCEPTED = "Pass a model folder, a GGUF file, or a Hugging Face id such as org/n
 @dataclass(frozen=True)
 class Location:
     name: str
-    container: Literal["safetensors", "gguf"]
+    container: Literal["safetensors", "gguf", "onnx"]
     path: Path  # the folder, or a GGUF file
-    chosen: str | None = None  # the safetensors file in that folder, if one was named
+    chosen: str | None = None  # the safetensors or ONNX file in that folder, if one was named
     hub: dict[str, str] = field(default_factory=dict)  # the repository and its commit
     notes: list[str] = field(default_factory=list)
 
@@ -123,7 +124,7 @@ def no_model(names: Collection[str], where: str) -> CompileError:
             "Convert it to safetensors, for example with transformers' save_pretrained."
         )
     if any(name.endswith(".onnx") for name in names):
-        return CompileError(f"{where} is an ONNX model, which is not supported. Use safetensors or GGUF.")
+        return CompileError(f"{where} has an ONNX model but no {onnx.CONFIG}. {onnx_file.REMEDY}")
     if CONFIG in names:
         return CompileError(f"{where} has a {CONFIG} but no safetensors or GGUF weights. Download every file.")
     return CompileError(f"{where} holds no model: it has no {CONFIG} and no GGUF file. {ACCEPTED}")
@@ -136,7 +137,9 @@ def _local(path: Path) -> Location:
         file = File(path)
         if path.suffix.lower() == ".gguf" or file.read(0, min(file.size, 4)).tobytes() == gguf_file.MAGIC:
             return _gguf(path)
-        if path.suffix in (*PICKLES, ".onnx") or path.name == ADAPTER:
+        if path.suffix == ".onnx" or path.name == onnx.CONFIG:
+            return _onnx(path.parent, path.name if path.suffix == ".onnx" else None)
+        if path.suffix in PICKLES or path.name == ADAPTER:
             raise no_model([path.name], str(path))
         if path.suffix != ".safetensors" and path.name not in (CONFIG, INDEX):
             raise CompileError(f"{path} is not a GGUF file, a safetensors file or a {CONFIG}. {ACCEPTED}")
@@ -151,7 +154,23 @@ def _local(path: Path) -> Location:
         return Location(cached[1] if cached else folder.name or "model", "safetensors", folder, chosen)
     if ggufs(names) and not chosen:
         return _gguf(folder / choose_gguf(names, None, str(folder), "Pass the path of the one that you want."))
-    raise no_model(names, str(folder))
+    if onnx.CONFIG in names and not chosen:
+        return _onnx(folder)
+    below = [*folder.glob(f"*/{onnx.CONFIG}"), *folder.glob(f"*/*/{onnx.CONFIG}")]
+    nested = [found.relative_to(folder).as_posix() for found in below]
+    if nested and path == folder:
+        export = onnx.choose(nested, None, str(folder), "Pass the folder of the one that you want.")
+        return replace(_onnx(folder), path=folder / export, notes=[f"The ONNX model in {export} was used."])
+    if folder.name.startswith("models--") and (folder / "refs" / "main").is_file():  # an entry of the hub's cache
+        commit = read_text(folder / "refs" / "main").strip()
+        if commit.isalnum() and (folder / "snapshots" / commit).is_dir():
+            return _local(folder / "snapshots" / commit)
+    inner = [*folder.glob(f"*/{CONFIG}"), *folder.glob("*/*.gguf")] if CONFIG not in names and not chosen else []
+    raise CompileError(f"{no_model(names, str(folder))}" + (f" Did you mean {min(inner).parent}?" if inner else ""))
+
+
+def _onnx(folder: Path, chosen: str | None = None) -> Location:
+    return Location(folder.name or "model", "onnx", folder, chosen)
 
 
 def _gguf(path: Path) -> Location:

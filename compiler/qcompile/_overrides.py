@@ -48,7 +48,10 @@ def config(stated: Settings, overrides: Overrides) -> Settings:
         changes[rope.CONTEXT_LIMIT] = changes["max_position_embeddings"]
     if rope_changes := _rope_changes(changes):
         changes |= dict.fromkeys((*rope.SECTIONS, *rope.BASE_KEYS))
-        changes["rope_parameters"] = rope.merged(rope.parameters(own), rope_changes)
+        old = rope.parameters(own)
+        if (old.get("rope_type"), old.get("factor")) == ("linear", 1):  # how GGUF says that there is no scaling
+            old = rope.merged(old, {"rope_type": "default"})
+        changes["rope_parameters"] = rope.merged(old, rope_changes)
         if rope.ORIGINAL in rope_changes:
             changes.setdefault(rope.ORIGINAL, None)  # a top-level one would outrank it
     return Settings(own.values | changes, f"{own.origin} with {FLAG}")
@@ -81,7 +84,8 @@ def require_effect(overrides: Overrides, stated: Settings, attempt: Callable[[Ov
             attempt(_spoiled(overrides, path))
         except CompileError:
             continue
-        remedy = "Use --dtype." if path[-1] in ("dtype", "torch_dtype") else "Check its spelling, or leave it out."
+        checked = "its spelling and the rope_type" if set(path[:-1]) & set(rope.SECTIONS) else "its spelling"
+        remedy = "Use --dtype." if path[-1] in ("dtype", "torch_dtype") else f"Check {checked}, or leave it out."
         raise CompileError(f"{FLAG}: {'.'.join(path)[:100]} would have no effect on this model. {remedy}")
 
 

@@ -1,8 +1,8 @@
 """The compiler, in a straight line."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
@@ -28,6 +28,10 @@ class Options:
     dtype: Float | None = None
     quantize: Quantize = None
     revision: str | None = None
+    tokenizer: str | None = None
+    chat_template: str | None = None
+    hf_overrides: str | Mapping[str, Any] | None = None
+    notes: tuple[str, ...] = ()  # on flags that other engines need, and that change nothing here
 
     @staticmethod
     def parse(
@@ -36,11 +40,33 @@ class Options:
         dtype: str = "auto",
         quantize: str | None = None,
         revision: str | None = None,
+        *,
+        tokenizer: str | PathLike[str] | None = None,
+        chat_template: str | PathLike[str] | None = None,
+        hf_overrides: str | Mapping[str, Any] | None = None,
+        trust_remote_code: bool = False,
+        quantization: str | None = None,
     ) -> "Options":
         if quantize not in (None, "int8", "int4"):
             raise CompileError(f"Cannot quantize to {quantize!r}. Use int8 or int4.")
-        folder = None if output is None else Path(output).expanduser()
-        return Options(_targets.parse(target), folder, _dtypes.parse(dtype), cast(Quantize, quantize), revision)
+        notes = []
+        if trust_remote_code:
+            notes.append("--trust-remote-code has no effect: a checkpoint's Python code is never run.")
+        if quantization is not None:
+            notes.append(
+                "--quantization has no effect: formats are read from the checkpoint. --quantize rounds weights."
+            )
+        return Options(
+            targets=_targets.parse(target),
+            output=None if output is None else Path(output).expanduser(),
+            dtype=_dtypes.parse(str(dtype).lower().removeprefix("torch.")),
+            quantize=cast(Quantize, quantize),
+            revision=revision,
+            tokenizer=None if tokenizer is None else fspath(tokenizer),
+            chat_template=None if chat_template is None else fspath(chat_template),
+            hf_overrides=hf_overrides,
+            notes=tuple(notes),
+        )
 
 
 @dataclass(frozen=True)
@@ -54,13 +80,26 @@ def compile_model(model: str | PathLike[str], options: Options, progress: Progre
     if options.output:
         _staging.check_output(options.output)  # before a download that may be long
     with progress.step("read"):
-        source = model if isinstance(model, str) else Path(fspath(model))
-        checkpoint = _checkpoint.load(source, revision=options.revision, quantize=options.quantize)
+        checkpoint = read(model, options)
     return compile_checkpoint(checkpoint, options, progress)
 
 
+def read(model: str | PathLike[str], options: Options, dry_run: bool = False) -> _checkpoint.Checkpoint:
+    checkpoint = _checkpoint.load(
+        fspath(model),
+        revision=options.revision,
+        quantize=options.quantize,
+        tokenizer=options.tokenizer,
+        chat_template=options.chat_template,
+        hf_overrides=options.hf_overrides,
+        dry_run=dry_run,
+    )
+    flags = checkpoint.source["flags"] | ({"dtype": options.dtype} if options.dtype else {})
+    return replace(checkpoint, notes=[*options.notes, *checkpoint.notes], source=checkpoint.source | {"flags": flags})
+
+
 def compile_checkpoint(checkpoint: _checkpoint.Checkpoint, options: Options, progress: Progress) -> Compiled:
-    graph, output = checkpoint.graph, options.output or _default_output(checkpoint.name, options.targets)
+    graph, output = checkpoint.graph, options.output or default_output(checkpoint.name, options.targets)
     _staging.check_output(output)
 
     # The reference's ranges seldom change a type, so kernels are built on that guess while it runs.
@@ -69,7 +108,7 @@ def compile_checkpoint(checkpoint: _checkpoint.Checkpoint, options: Options, pro
     with _staging.unwinding_on_sigterm(), building_kernels(guessed, progress) as early:
         tokens = sample_tokens(checkpoint)
         reference = _evaluate(graph, tokens, guessed, progress)
-        programs = [prepare(graph, target, options.dtype, reference.peaks) for target in options.targets]
+        programs = [prepare(graph, name, options.dtype, reference.peaks, checkpoint.dtype) for name in options.targets]
         if any(program.dtypes.rounding not in reference.rounded for program in programs):
             reference = _evaluate(graph, tokens, programs, progress)  # the tolerances must follow the final types
         binaries = build_kernels(programs, progress, built=early.result())
@@ -84,6 +123,6 @@ def _evaluate(graph: Graph, tokens: Sequence[int], programs: Sequence[Program], 
         return evaluate(graph, tokens, sorted({program.dtypes.rounding for program in programs}), advance)
 
 
-def _default_output(name: str, targets: Sequence[str]) -> Path:
+def default_output(name: str, targets: Sequence[str]) -> Path:
     plain = re.sub(r"[^\w.+-]+", "-", name.rpartition("/")[2]).strip(".-")[:100] or "model"
     return Path("artifacts", "-".join([plain, *targets]))

@@ -2,9 +2,9 @@
 
 import http.client
 import tempfile
-import urllib.error
 import urllib.request
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -26,6 +26,15 @@ class Mirror:
     def __init__(self, stack: ExitStack) -> None:
         self._stack = stack
         self.root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="qcompile-")))
+        stack.enter_context(self._hiding_root())
+
+    @contextmanager
+    def _hiding_root(self) -> Iterator[None]:
+        """Errors name a file by its repository and commit."""
+        try:
+            yield
+        except CompileError as error:
+            raise CompileError(str(error).replace(f"{self.root}/", "")) from None
 
     def add(self, repository: str, commit: str, name: str) -> Path:
         path = self.root / repository / commit / name

@@ -1,7 +1,7 @@
 """report.json: what the compiler found and decided, for people and for benchmarks."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ from qcompile._graph import Embed, Graph, Linear
 from qcompile._matrix import Matrix
 from qcompile._program import Program
 from qcompile._stages import EmbedStage, ProjectStage
+from qcompile._targets import packed_size
 from qrun._plan import Plan
 from qrun._self_test import Answers
 
@@ -27,42 +28,69 @@ def report(
     programs: Sequence[Program],
     plans: Mapping[str, Plan],
 ) -> dict[str, Any]:
-    graph, vocabulary = checkpoint.graph, reference.logits.shape[1]
+    targets = {}
+    for program in programs:
+        limits = answers.limits(program.target)
+        tolerances = {"median_limit": round(limits.median, 4), "position_limit": round(limits.position, 4)}
+        targets[program.target] = target(program, plans[program.target]) | {"self_test": tolerances}
+    return model(checkpoint, list(targets)) | {
+        "warnings": _warnings(reference, answers, programs),
+        "reference": {
+            "tokens": len(reference.tokens),
+            "loss": round(reference.loss, 3) if math.isfinite(reference.loss) else None,
+            "chance_loss": round(math.log(reference.logits.shape[1]), 3),
+        },
+        "targets": targets,
+    }
+
+
+def model(checkpoint: Checkpoint, targets: Sequence[str]) -> dict[str, Any]:
+    """The part that needs only shapes."""
+    graph = checkpoint.graph
     encodings: Counter[str] = Counter()
-    for matrix in _matrices(graph):
+    for matrix in matrices(graph):
         encodings[str(matrix.encoding)] += matrix.rows * matrix.columns
     return {
         "name": checkpoint.name,
         "architecture": graph.architecture,
         "context": graph.context,
-        "vocabulary": vocabulary,
+        "vocabulary": graph.operations[-1].output.width,
         "parameters": encodings.total(),
         "encodings": dict(encodings.most_common()),
+        "formats": _formats(checkpoint, targets),
         "declared_dtype": checkpoint.dtype,
         "ignored_tensors": checkpoint.ignored,
         "notes": checkpoint.notes,
-        "warnings": _warnings(reference, answers, programs),
-        "reference": {
-            "tokens": len(reference.tokens),
-            "loss": round(reference.loss, 3) if math.isfinite(reference.loss) else None,
-            "chance_loss": round(math.log(vocabulary), 3),
-        },
-        "targets": {program.target: _target(program, plans[program.target], answers) for program in programs},
     }
 
 
-def _matrices(graph: Graph) -> list[Matrix]:
+def _formats(checkpoint: Checkpoint, targets: Sequence[str]) -> list[dict[str, Any]]:
+    """What each stored format becomes, and how much it grows. Each matrix is padded as if it were not fused."""
+    groups: dict[tuple[str, str], list[Matrix]] = defaultdict(list)
+    for matrix in matrices(checkpoint.graph):
+        if stored := checkpoint.stored.get(matrix.name):
+            groups[stored.format, str(matrix.encoding)].append(matrix)
+    rows = []
+    for (name, encoding), group in groups.items():
+        size = sum(checkpoint.stored[matrix.name].size for matrix in group)
+        ratios = {each: round(sum(packed_size(matrix, each) for matrix in group) / size, 3) for each in targets}
+        rows.append(
+            {"format": name, "encoding": encoding, "matrices": len(group), "source_bytes": size, "packed_ratio": ratios}
+        )
+    return rows
+
+
+def matrices(graph: Graph) -> list[Matrix]:
     used = (
         op.table if isinstance(op, Embed) else op.weight for op in graph.operations if isinstance(op, Embed | Linear)
     )
     return list(dict.fromkeys(used))
 
 
-def _target(program: Program, plan: Plan, answers: Answers) -> dict[str, Any]:
+def target(program: Program, plan: Plan) -> dict[str, Any]:
     sizes = {name: packed.size for name, packed in program.lowered.weights.items()}
     multiplied = {stage.weight.name for stage in program.stages if isinstance(stage, ProjectStage)}
     looked_up = {stage.table.name for stage in program.stages if isinstance(stage, EmbedStage)} - multiplied
-    limits = answers.limits(program.target)
     return {
         "weight_bytes": sum(sizes.values()),
         "weight_bytes_per_token": sum(size for name, size in sizes.items() if name not in looked_up),
@@ -70,7 +98,6 @@ def _target(program: Program, plan: Plan, answers: Answers) -> dict[str, Any]:
         "kernels": len(plan.kernels),
         "dtypes": [{"what": c.what, "dtype": c.dtype, "reason": c.reason} for c in program.dtypes.choices],
         "notes": list(program.lowered.notes),
-        "self_test": {"median_limit": round(limits.median, 4), "position_limit": round(limits.position, 4)},
     }
 
 

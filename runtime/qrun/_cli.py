@@ -12,6 +12,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from qrun import _build_flags
 from qrun._artifact import Artifact
 from qrun._errors import RunError
 from qrun._locate import locate
@@ -31,7 +32,13 @@ USED_BY = {
 COUNT = click.IntRange(min=1)
 
 
-@click.command(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.command(
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
+        "token_normalize_func": lambda name: name.replace("_", "-"),
+    }
+)
 @click.argument("artifact")
 @click.option("--prompt", metavar="TEXT", help="Print the reply to TEXT, and nothing else.")
 @click.option("--chat", is_flag=True, help="Chat in the terminal.")
@@ -54,18 +61,20 @@ COUNT = click.IntRange(min=1)
 @click.option("--max-num-batched-tokens", type=int, metavar="N", help="Tokens in a step. Default: 2048, 512 on a CPU.")
 @click.option("--gpu-memory-utilization", type=float, metavar="F", help="The share of the GPU to use. Default: 0.9.")
 @click.option("--threads", type=int, metavar="N", help="CPU threads. Default: every core.")
+@_build_flags.accepted
 def main(artifact: str, **given: Any) -> None:
     """Serve ARTIFACT over HTTP with OpenAI's API, or use it in one of the modes below.
 
     ARTIFACT is a folder that qcompile wrote. A checkpoint or a Hugging Face id is compiled into a cache first.
     """
-    mode = _mode(given)
     log = logging.getLogger("qrun")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds, so children are ended too
     try:
-        _run(mode, artifact, Options(**{name: given[name] for name in ENGINE_OPTIONS}), given)
+        if advice := _build_flags.advice(artifact, given, _typed(given)):
+            raise RunError(advice)
+        _run(_mode(given), artifact, Options(**{name: given[name] for name in ENGINE_OPTIONS}), given)
     except BrokenPipeError:  # such as `| head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
@@ -76,6 +85,16 @@ def main(artifact: str, **given: Any) -> None:
     except KeyboardInterrupt:
         click.echo(err=True)
         sys.exit(130)
+
+
+def _typed(given: dict[str, Any]) -> list[str]:
+    """qrun's own flags, as they were on the command line. A key is not repeated, as stderr may go to a log."""
+    words = []
+    for name, value in given.items():
+        typed = click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE
+        if typed and name in (*MODES, *USED_BY):
+            words += [flag(name)] if value is True else [flag(name), "KEY" if name == "api_key" else str(value)]
+    return words
 
 
 def _mode(given: dict[str, Any]) -> str:

@@ -18,6 +18,8 @@ from qrun._devices import gpu_index
 from qrun._errors import RunError
 
 _PACKAGES = ("qcompile", "qcompile_kernels", "qcompile_templates", "qrun")
+# All that a folder's model may come from. The last two are for an entry of the Hugging Face cache.
+_CHECKPOINT_FILES = ("*", "*/*.jinja", "*/*.onnx*", "*/model*.safetensors", "refs/main", "snapshots/*/*")
 _PYTHON = (sys.executable, "-P")  # -P: a checkpoint in the working directory cannot stand in for a module
 _LIST_GPUS = "from qrun._devices.cuda_driver import capabilities; print(*capabilities())"
 
@@ -94,11 +96,19 @@ def _compile(arguments: list[str]) -> None:
 
 def _checkpoint_files(model: Path) -> Iterator[Path]:
     if model.is_dir():
-        return (file for file in model.iterdir() if not file.name.startswith("."))
-    if split := re.fullmatch(r"(.*)-\d+-of-\d+\.gguf", model.name):
+        files = (file for pattern in _CHECKPOINT_FILES for file in model.glob(pattern))
+        return (file for file in files if not file.name.startswith("."))
+    if split := re.fullmatch(r"(.*)-\d+-of-\d+\.\w+", model.name) if _is_gguf(model) else None:
         return (file for file in model.parent.iterdir() if file.name.startswith(split[1]))
     # Only GGUF holds its own config and tokenizer.
-    return iter([model]) if model.suffix == ".gguf" else _checkpoint_files(model.parent)
+    return iter([model]) if _is_gguf(model) else _checkpoint_files(model.parent)
+
+
+def _is_gguf(model: Path) -> bool:
+    if not model.is_file():
+        return False
+    with model.open("rb") as file:
+        return file.read(4) == b"GGUF"
 
 
 def _compiler_files() -> Iterator[Path]:

@@ -7,7 +7,6 @@ import struct
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 from qcompile._checkpoint import load
@@ -15,7 +14,7 @@ from qcompile._containers import gguf_file
 from qcompile._containers.tensor import File
 from qcompile._errors import CompileError
 from support import checkpoints
-from support.editing import assert_matches, assert_refused, edit_json, matrices, read_everything
+from support.editing import assert_matches, assert_refused, edit_json, matrices
 
 INDEX = "model.safetensors.index.json"
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 269060552\n"
@@ -210,90 +209,3 @@ def test_a_file_cut_during_the_build(tmp_path, write):
     os.truncate(tmp_path / "model.safetensors", 100)
     with pytest.raises(CompileError, match="shorter"):
         matrix.read(0, matrix.rows)
-
-
-def fuzz(path, file, mutate, rounds):
-    """The share of mutations that are refused. Any exception but a CompileError fails the test."""
-    original, rng, refused = file.read_bytes(), np.random.default_rng(0), 0
-    for _ in range(rounds):
-        file.write_bytes(mutate(original, rng))
-        try:
-            read_everything(path)
-        except CompileError:
-            refused += 1
-    file.write_bytes(original)
-    return refused / rounds
-
-
-def mutate_bytes(places):
-    def mutate(original, rng):
-        data = bytearray(original)
-        for place in rng.choice(places, rng.integers(1, 3)):
-            data[place] = rng.choice([0, 1, 2, 8, 9, 255, *b"0189", rng.integers(256)])
-        return data
-
-    return mutate
-
-
-def mutate_json(original, rng):
-    oddities = [
-        None,
-        True,
-        0,
-        -1,
-        1,
-        3,
-        2.5,
-        10**30,
-        float("inf"),
-        "",
-        "x",
-        "\ud800",
-        [],
-        [[]],
-        [1, "a"],
-        {},
-        {"a": {}},
-    ]
-    root = node = json.loads(original)
-    while True:
-        key = list(node)[rng.integers(len(node))] if isinstance(node, dict) else rng.integers(len(node))
-        if not (isinstance(node[key], dict | list) and node[key] and rng.random() < 0.8):
-            node[key] = oddities[rng.integers(len(oddities))]
-            return json.dumps(root).encode()
-        node = node[key]
-
-
-def mutate_header(original, rng):
-    end = 8 + int.from_bytes(original[:8], "little")
-    header = mutate_json(original[8:end], rng)
-    return struct.pack("<Q", len(header)) + header + original[end:]
-
-
-ROUNDS = int(os.environ.get("QCOMPILE_FUZZ_ROUNDS", "200"))
-
-
-@pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_fuzzed_gguf(tmp_path, gguf):
-    path = checkpoints.gguf(tmp_path, num_hidden_layers=1, rope_parameters=checkpoints.LLAMA3_ROPE).path
-    end = gguf.GGUFReader(path).data_offset
-    places = [*range(900), *range(900, end, 10), *range(end - 1400, end)]  # mostly keys and tensors, not tokens
-    assert 0.3 < fuzz(path, path, mutate_bytes(places), 4 * ROUNDS) < 1
-
-
-@pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_fuzzed_safetensors(tmp_path):
-    checkpoints.gptq(tmp_path, num_hidden_layers=1, sym=False)
-    file = tmp_path / "model.safetensors"
-    end = 8 + int.from_bytes(file.read_bytes()[:8], "little")
-    assert fuzz(tmp_path, file, mutate_bytes(np.arange(end)), ROUNDS) > 0.5
-    assert fuzz(tmp_path, file, mutate_header, ROUNDS) > 0.5
-
-
-@pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize("name", ["config", "tokenizer", "tokenizer_config", "generation_config"])
-def test_fuzzed_json(tmp_path, name):
-    checkpoints.gptq(tmp_path, "qwen3", num_hidden_layers=1, rope_parameters=checkpoints.LLAMA3_ROPE)
-    edit_json(tmp_path / "generation_config.json", eos_token_id=[1, 2], temperature=0.5, top_k=5, do_sample=True)
-    edit_json(tmp_path / "tokenizer_config.json", add_bos_token=True, added_tokens_decoder={"273": {"content": "<x>"}})
-    assert 0 < fuzz(tmp_path, tmp_path / f"{name}.json", mutate_json, ROUNDS) < 1

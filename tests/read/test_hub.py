@@ -1,79 +1,20 @@
 """Hugging Face ids, through the real client, against a stand-in for the Hub on the loopback interface."""
 
-import hashlib
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
-
 import pytest
 
 from qcompile._checkpoint import load
+from qcompile._errors import CompileError
 from support import checkpoints
-from support.editing import assert_matches, assert_refused, edit_json
+from support.editing import assert_matches, assert_refused, edit_json, outcome
+from support.hub import COMMIT, TOKEN, in_place_of_the_hub
 
 constants = pytest.importorskip("huggingface_hub.constants")
-COMMIT = "c0ffee" + "0" * 34
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        parts = unquote(urlsplit(self.path).path).removeprefix("/api/models").strip("/").split("/")
-        folder, revision = self.server.root.joinpath(*parts[:2]), (parts[3:] or ["main"])[0]
-        file = folder.joinpath(*parts[4:])
-        if self.server.down:
-            self.reply(503)
-        elif not folder.is_dir():
-            self.reply(404, error="RepoNotFound")
-        elif revision not in ("main", "v2", COMMIT):
-            self.reply(404, error="RevisionNotFound")
-        elif self.path.startswith("/api"):
-            names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-            listing = {"id": "/".join(parts[:2]), "sha": COMMIT, "siblings": [{"rfilename": name} for name in names]}
-            self.reply(200, json.dumps(listing).encode())
-        elif folder.name == "gated":
-            self.reply(401, error="GatedRepo")
-        elif not file.is_file():
-            self.reply(404, error="EntryNotFound")
-        else:
-            self.server.fetched.add("/".join(parts[4:]))
-            self.server.revisions.add(revision)
-            self.reply(200, file.read_bytes())
-
-    def do_HEAD(self):
-        self.do_GET()
-
-    def reply(self, status, body=b"", error=None):
-        self.send_response(status)
-        headers = {"Content-Length": len(body), "ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": COMMIT}
-        for name, value in (headers | ({"X-Error-Code": error} if error else {})).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.root, server.fetched, server.revisions, server.down = tmp_path / "hub", set(), set(), False
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.chdir(tmp_path)
+    with in_place_of_the_hub(tmp_path, monkeypatch) as server:
         yield server
-        server.shutdown()
 
 
 @pytest.mark.parametrize("shard_size", ["1GB", "200KB"])
@@ -146,3 +87,41 @@ def test_without_the_hub_the_cache_answers(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert_matches(case, "org/tiny")
     assert_refused("org/other", "HF_HUB_OFFLINE")
+
+
+@pytest.mark.parametrize(("name", "words"), [("gated", ["no token is set", "/org/gated"]), ("private", ["HF_TOKEN"])])
+def test_hf_token(hub, monkeypatch, name, words):
+    case = checkpoints.safetensors(hub.root / "org" / name)
+    with pytest.raises(CompileError) as caught:
+        load(f"org/{name}")
+    assert all(word in str(caught.value) for word in words)
+    monkeypatch.setenv("HF_TOKEN", "hf_another")
+    assert_refused(f"org/{name}", "your token does not open it" if name == "gated" else "private")
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    assert TOKEN not in str(assert_matches(case, f"org/{name}").source)
+
+
+def test_a_tokenizer_from_the_hub(hub, tmp_path):
+    original = checkpoints.safetensors(hub.root / "org/tiny").path
+    (original / "vocab.json").write_text("unwanted")
+    local = checkpoints.safetensors(tmp_path / "local").path
+    for file in local.glob("tokenizer*"):
+        file.unlink()
+    assert outcome(load(local, tokenizer="org/tiny")) == outcome(load(original))
+    assert hub.fetched == {"tokenizer.json", "tokenizer_config.json", "generation_config.json"}
+    assert_refused(local, "--tokenizer org/absent", "offers no model", tokenizer="org/absent")
+    (original / "tokenizer.json").unlink()
+    (original / "vocab.json").unlink()
+    assert_refused(local, "org/tiny has no tokenizer files", tokenizer="org/tiny")
+
+
+def test_overrides_are_applied_before_a_model_is_vetted(hub):
+    case = checkpoints.safetensors(hub.root / "org/tiny")
+    edit_json(case.path / "config.json", model_type="novel", architectures=["NovelForCausalLM"])
+    assert load("org/tiny", hf_overrides={"architectures": ["LlamaForCausalLM"]}).graph.architecture == "llama"
+
+
+def test_an_entry_of_the_cache_is_a_model(hub, tmp_path):
+    case = checkpoints.safetensors(hub.root / "org/tiny", shard_size="200KB")
+    load("org/tiny")
+    assert assert_matches(case, tmp_path / "cache/models--org--tiny").name == "tiny"

@@ -1,5 +1,6 @@
 """Change a saved checkpoint, and see what the reader makes of it."""
 
+import hashlib
 import json
 
 import numpy as np
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from qcompile._checkpoint import load
 from qcompile._errors import CompileError
 from qcompile._graph import Embed, Linear
+from qcompile._matrix import Matrix
 from qcompile._reference import evaluate
 from support.checkpoints import relative_errors
 
@@ -42,6 +44,19 @@ def values(matrix):
     return matrix.read(0, matrix.rows).weights()
 
 
+def outcome(checkpoint):
+    """All that an artifact is made from, in a form that can be compared."""
+
+    def plain(value):
+        if isinstance(value, Matrix):
+            return value.name, value.kind, plain(values(value))
+        return hashlib.sha256(value.tobytes()).hexdigest() if isinstance(value, np.ndarray) else value
+
+    graph = checkpoint.graph
+    steps = [(type(step), *map(plain, vars(step).values())) for step in graph.operations]
+    return graph.architecture, graph.context, steps, json.loads(checkpoint.tokenizer), checkpoint.text
+
+
 def read_everything(path, **options):
     checkpoint = load(path, **options)
     for matrix in matrices(checkpoint.graph).values():
@@ -49,9 +64,9 @@ def read_everything(path, **options):
     return checkpoint
 
 
-def assert_matches(case, path=None):
+def assert_matches(case, path=None, **options):
     """The graph gives transformers' logits, to float32 rounding."""
-    checkpoint = load(path or case.path)
+    checkpoint = load(path or case.path, **options)
     assert np.max(relative_errors(evaluate(checkpoint.graph, case.tokens).logits, case.logits)) < 1e-4
     return checkpoint
 

@@ -1,9 +1,11 @@
 """The names of targets, and the way to each one's lowering."""
 
 import re
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 
 from qcompile._errors import CompileError
+from qcompile._matrix import Matrix
 from qcompile._stages import Stage
 from qcompile._targets.lowered import Lowered
 
@@ -47,6 +49,24 @@ def lower(stages: Sequence[Stage], target: str) -> Lowered:
     from qcompile._targets import cuda
 
     return cuda.lower(stages, target=target)
+
+
+def packed_size(matrix: Matrix, target: str) -> int:
+    return _sizer(matrix, target)(matrix.rows, matrix.columns)
+
+
+def padded_shape(matrix: Matrix, target: str) -> tuple[int, int]:
+    """The largest matrix that would take the same bytes."""
+    size, limit = _sizer(matrix, target), packed_size(matrix, target)
+    rows = bisect_right(range(1, matrix.rows + 1024), limit, key=lambda rows: size(rows, matrix.columns))
+    return rows, bisect_right(range(1, matrix.columns + 1024), limit, key=lambda columns: size(matrix.rows, columns))
+
+
+def _sizer(matrix: Matrix, target: str) -> Callable[[int, int], int]:
+    from qcompile_kernels.cpu import layout as cpu
+    from qcompile_kernels.cuda import layout as cuda
+
+    return (cpu.Layout if target == "cpu" else cuda.Layout)(matrix.encoding).size
 
 
 def _canonical(name: str) -> str:

@@ -2,13 +2,14 @@
 
 import base64
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from qcompile._errors import CompileError
-from qcompile._json import Settings, read_bytes, read_json, read_text
+from qcompile._json import DOWNLOAD_AGAIN, Settings, read_bytes, read_json, read_text
 from qcompile._text import pieces
 from qcompile._text.splitters import SPLITTERS
 
@@ -60,11 +61,8 @@ def from_merges(path: Path, options: Settings, config: Settings) -> tuple[Tokeni
             f"{path} does not say how to cut text into words, and tokenizer_config.json's tokenizer_class is not "
             f"{' or '.join(SPLITTER_OF_CLASS)}. {REMEDY}"
         )
-    lines = read_text(path.with_name("merges.txt")).split("\n")
-    merges = [
-        (line.partition(" ")[0], line.partition(" ")[2]) for line in lines[lines[0].startswith("#version") :] if line
-    ]
-    tokenizer = Tokenizer(models.BPE(read_json(path), merges))
+    vocabulary = read_json(path)
+    tokenizer = Tokenizer(models.BPE(vocabulary, _merges(path.with_name("merges.txt"), vocabulary)))
     if options.flag("add_prefix_space"):
         if name != "GPT2Tokenizer":
             raise CompileError(f"{options.origin}: add_prefix_space is not supported with {name}. {REMEDY}")
@@ -79,6 +77,18 @@ def from_merges(path: Path, options: Settings, config: Settings) -> tuple[Tokeni
     if tokenizer.token_to_id("<|endoftext|>") is None:
         return tokenizer, {}
     return tokenizer, {"eos_token": "<|endoftext|>"}
+
+
+def _merges(path: Path, vocabulary: Collection[str]) -> list[tuple[str, str]]:
+    lines = [line.strip(" \t") for line in read_text(path).split("\n")]
+    parts = (line.partition(" ") for line in lines[lines[0].startswith("#version") :] if line)
+    merges = [(left, right) for left, _, right in parts]
+    # Nothing marks the file's end, but every longer token that is not a <marker> comes from a merge.
+    made = {left + right for left, right in merges}
+    unmade = [token for token in vocabulary if len(token) > 1 and token not in made and token[0] not in "<["]
+    if len(unmade) > len(vocabulary) // 1000:
+        raise CompileError(f"{path} is cut short: no merge makes {len(unmade):,} of the tokens. {DOWNLOAD_AGAIN}")
+    return merges
 
 
 def _class(options: Settings) -> str:

@@ -10,6 +10,7 @@ from qcompile._text import encodable
 from qrun._errors import RunError
 
 FILES = ("chat_template.jinja", "chat_template.json")
+MAX_CHARACTERS = 1 << 18  # compiling a template takes far more memory than its text
 NAMED = "additional_chat_templates"
 
 
@@ -20,6 +21,8 @@ def read(folder: Path, options: Settings) -> dict[str, str]:
     paths = {path.stem: path for path in sorted(folder.glob(f"{NAMED}/*.jinja"))}
     if os.path.lexists(folder / FILES[0]):
         paths["default"] = folder / FILES[0]
+    if empty := [path for path in paths.values() if not read_text(path)]:
+        raise CompileError(f"{empty[0]} is empty. Download the file again, or remove it.")
     templates = _stated(options) | {name: read_text(path) for name, path in paths.items()}
     return encodable({name: template for name, template in templates.items() if template}, options.origin)
 
@@ -49,6 +52,8 @@ def fault(template: str) -> str | None:
     """Why the runtime could not parse it."""
     from qrun._text.template import ChatTemplate
 
+    if len(template) > MAX_CHARACTERS:
+        raise CompileError(f"The chat template is over the limit of {MAX_CHARACTERS:,} characters. Replace it.")
     try:
         ChatTemplate(template, {})
     except RunError as error:

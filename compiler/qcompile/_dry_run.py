@@ -1,0 +1,139 @@
+"""--dry-run: what a compile would read, decide and need, worked out from shapes alone."""
+
+import re
+from collections.abc import Iterator, Sequence
+from os import PathLike
+from typing import Any
+
+from qcompile import _pipeline, _report, _staging, _targets
+from qcompile._checkpoint import Checkpoint
+from qcompile._errors import CompileError
+from qcompile._program import Program, prepare
+from qcompile._progress import size_text
+from qcompile._stages import EmbedStage, ProjectStage
+from qcompile_kernels.source import Binary
+from qrun._options import Options as RunOptions
+from qrun._start import choose_limits
+
+LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
+UNCHECKED = "Weights were not read. A build checks them for NaN, and widens any f16 that their ranges do not fit."
+
+
+def survey(model: str | PathLike[str], options: _pipeline.Options, context: int | None = None) -> dict[str, Any]:
+    checkpoint = _pipeline.read(model, options, dry_run=True)
+    graph = checkpoint.graph
+    if context and context > graph.context:
+        raise CompileError(
+            f"--max-model-len {context} is more than the context of {checkpoint.name}. "
+            f"Use {graph.context} or less, or stretch the rope with --hf-overrides."
+        )
+    output = options.output or _pipeline.default_output(checkpoint.name, options.targets)
+    _staging.check_output(output)
+    programs = [prepare(graph, target, options.dtype, declared=checkpoint.dtype) for target in options.targets]
+    facts = _report.model(checkpoint, options.targets)
+    return facts | {
+        "notes": [*facts["notes"], UNCHECKED],
+        "output": str(output),
+        "tensors": _tensors(checkpoint),
+        "targets": {program.target: _target(program, context or graph.context) for program in programs},
+    }
+
+
+def _tensors(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {
+        matrix.name: {
+            "shape": [matrix.rows, matrix.columns],
+            "format": checkpoint.stored[matrix.name].format,
+            "encoding": str(matrix.encoding),
+            "act_order": matrix.order is not None,
+            "source_bytes": checkpoint.stored[matrix.name].size,
+            "stored_as": {t.name: {"dtype": t.dtype, "shape": t.shape} for t in checkpoint.stored[matrix.name].tensors},
+        }
+        for matrix in _report.matrices(checkpoint.graph)
+    }
+
+
+def _target(program: Program, context: int) -> dict[str, Any]:
+    plan = program.lowered.plan({source.file: Binary(b"") for source in program.lowered.sources})
+    facts = _report.target(program, plan)
+    limits = choose_limits(RunOptions(), context, on_gpu=program.target != "cpu")
+    rows: dict[str | int, int] = {"tokens": limits.tokens, "outputs": limits.outputs}
+    sizes = {
+        "weight_bytes": facts["weight_bytes"],
+        "buffer_bytes": sum(b.row_bytes * (rows.get(b.rows) or int(b.rows)) for b in plan.buffers.values()),
+        "cache_bytes": sum(sum(c.page_bytes) * -(-limits.context // c.page_tokens) for c in plan.caches.values()),
+    }
+    padding = {}
+    for stage in program.stages:
+        if isinstance(stage, EmbedStage | ProjectStage):
+            matrix = stage.table if isinstance(stage, EmbedStage) else stage.weight
+            shape, padded = (matrix.rows, matrix.columns), _targets.padded_shape(matrix, program.target)
+            if padded != shape:
+                padding[_short(matrix.name)] = {"shape": shape, "padded": padded}
+    return facts | {"padding": padding, "memory": {"context": context, **sizes, "total_bytes": sum(sizes.values())}}
+
+
+def _short(name: str) -> str:
+    """A fused matrix's name, with the path that its parts share given once."""
+    return re.sub(r"(?<=[+*])[^+*]*\.", "", name)
+
+
+def describe(facts: dict[str, Any]) -> str:
+    return "\n".join(_lines(facts))
+
+
+def _lines(facts: dict[str, Any]) -> Iterator[str]:
+    yield (
+        f"{facts['name']}: {facts['architecture']}, {facts['parameters']:,} parameters, "
+        f"a context of {facts['context']:,} tokens"
+    )
+    yield "\nMatrices"
+    yield from _table(
+        [name, _shape(t["shape"]), t["format"], t["encoding"] + ", act-order" * t["act_order"]]
+        for name, t in facts["tensors"].items()
+    )
+    if facts["ignored_tensors"]:
+        yield "\nIgnored tensors"
+        yield from _table([name, reason] for name, reason in facts["ignored_tensors"].items())
+    for name, target in facts["targets"].items():
+        yield f"\nTypes on {name}"
+        yield from _table([each["what"], each["dtype"], each["reason"]] for each in target["dtypes"])
+        yield f"\nPadding on {name}" + ("" if target["padding"] else ": none")
+        yield from _table(
+            [key, f"{_shape(p['shape'])} to {_shape(p['padded'])}"] for key, p in target["padding"].items()
+        )
+        memory = target["memory"]
+        total = size_text(memory["total_bytes"])
+        yield f"\nMemory on {name}, for one sequence of {memory['context']:,} tokens: {total}"
+        ratio = memory["weight_bytes"] / sum(each["source_bytes"] for each in facts["formats"])
+        yield f"  weights  {size_text(memory['weight_bytes'])}, {ratio:.2f}x the checkpoint's matrices"
+        yield f"  buffers  {size_text(memory['buffer_bytes'])}"
+        yield f"  cache    {size_text(memory['cache_bytes'])}, and as much for each further sequence"
+    yield ""
+    yield from (f"Note: {note}" for note in facts["notes"])
+    yield from (f"Note: {name}: {note}" for name, target in facts["targets"].items() for note in target["notes"])
+    yield f"Nothing was written. Without --dry-run, the artifact goes to {facts['output']}."
+
+
+def _shape(shape: Sequence[int]) -> str:
+    return " x ".join(map(str, shape))
+
+
+def _table(rows: Iterator[list[str]]) -> Iterator[str]:
+    """Rows that differ only in their layer become one, which lists its layers."""
+    groups: dict[tuple[str, ...], list[int]] = {}
+    for name, *cells in rows:
+        layer = LAYER.search(name)
+        layers = groups.setdefault((LAYER.sub("\0", name, 1), *cells), [])
+        layers += [int(layer[0])] if layer else []
+    merged = [[name.replace("\0", _runs(layers)), *cells] for (name, *cells), layers in groups.items()]
+    widths = [min(max(map(len, column)), 56) for column in zip(*merged, strict=True)]
+    for row in merged:
+        yield ("  " + "  ".join(map(str.ljust, row, widths))).rstrip()
+
+
+def _runs(numbers: list[int]) -> str:
+    present = set(numbers)
+    firsts, lasts = (sorted(n for n in present if n + step not in present) for step in (-1, 1))
+    listed = ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))
+    return listed if len(present) == 1 else f"{{{listed}}}"

@@ -1,0 +1,82 @@
+"""qrun knows the compiler's flags only to say what to run instead."""
+
+import os
+import shlex
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from qrun._artifact import Artifact
+from qrun._locate import is_model
+from qrun._options import flag
+
+VALUED = (
+    "target",
+    "output",
+    "dtype",
+    "quantize",
+    "revision",
+    "tokenizer",
+    "chat_template",
+    "hf_overrides",
+    "quantization",
+)
+SWITCHES = ("trust_remote_code", "dry_run")
+_SHORT = {"output": ["-o"], "quantization": ["-q"]}
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+
+def accepted(command: _Command) -> _Command:
+    for name in (*VALUED, *SWITCHES):
+        kind: dict[str, Any] = {"is_flag": True} if name in SWITCHES else {"multiple": True}
+        command = click.option(flag(name), *_SHORT.get(name, []), hidden=True, **kind)(command)
+    return command
+
+
+def advice(given_path: str, given: Mapping[str, Any], run_words: list[str]) -> str | None:
+    """The commands that do what was asked, if that includes a build flag. `run_words` are qrun's own flags."""
+    if not (used := [name for name in (*VALUED, *SWITCHES) if given[name]]):
+        return None
+    values: dict[str, Any] = {name: given[name] for name in used}
+    model, remark = given_path, ""
+    if is_model(given_path):
+        usual = {"output": [f"artifacts/{_name(given_path)}"]}
+        if given["device"] == "cpu":
+            usual["target"] = ["cpu"]
+    else:
+        model, usual, remark = _rebuild(Artifact(given_path))
+    values = usual | values
+    words = [model]
+    for name in VALUED:
+        words += [word for value in values.get(name, ()) for word in (flag(name), value)]
+    words += [flag(name) for name in SWITCHES if name in values]
+    if given["dry_run"]:
+        words += ["--json"] * given["json"]
+        words += ["--max-model-len", str(given["max_model_len"])] if given["max_model_len"] else []
+    commands = [["qcompile", *words], *([] if given["dry_run"] else [["qrun", values["output"][-1], *run_words]])]
+    named = f"{' and '.join(map(flag, used))} {'are build flags' if used[1:] else 'is a build flag'}"
+    return f"{named}. Run this{remark}:\n" + "\n".join(f"  {shlex.join(command)}" for command in commands)
+
+
+def _name(model: str) -> str:
+    path = Path(os.path.abspath(model))
+    named = path.parent if path.suffix in (".json", ".safetensors", ".onnx") else path
+    return named.name.removesuffix(".gguf").replace(":", "-")
+
+
+def _rebuild(artifact: Artifact) -> tuple[str, dict[str, list[str]], str]:
+    """The model and flags that an artifact came from. It holds no local path, so those are left to fill in."""
+    source = artifact.manifest.get("source", {})
+    flags = {"target": [",".join(artifact.targets)], "output": [str(artifact.path)]}
+    flags |= {name: [value] for name, value in source.get("flags", {}).items() if value}
+    blanks = [name for name, value in source.get("flags", {}).items() if not value]
+    flags |= {name: [name.upper()] for name in blanks}
+    model = "MODEL"
+    if "repository" in source:
+        model = source["repository"] + (f":{source['quant']}" if "quant" in source else "")
+        flags["revision"] = [source["revision"]]
+    else:
+        blanks.insert(0, "model")
+    return model, flags, f", with {' and '.join(map(str.upper, blanks))} as when it was built" if blanks else ""
