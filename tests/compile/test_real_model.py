@@ -1,5 +1,5 @@
 """SmolLM2-135M-Instruct against transformers' float32 results. The GGUF cases need QCOMPILE_TEST_GGUFS to name a
-folder with smollm2-q8_0.gguf and smollm2-q4_0.gguf."""
+folder with smollm2-q8_0.gguf, smollm2-q4_k_m.gguf and smollm2-q4_0.gguf."""
 
 import json
 import os
@@ -17,6 +17,7 @@ CASES = {
     "bf16": (MODEL, None, 0.03),
     "int8": (MODEL, "int8", 0.065),
     "Q8_0": ("smollm2-q8_0.gguf", None, 0.065),
+    "Q4_K_M": ("smollm2-q4_k_m.gguf", None, 0.22),
     "Q4_0": ("smollm2-q4_0.gguf", None, 0.44),
 }
 
