@@ -26,14 +26,6 @@ CONFIG_KEYS = {
     "rope.freq_base": "rope_theta",
     "rope.dimension_count": "rotary_dim",
 }
-YARN_KEYS = {
-    "original_context_length": "original_max_position_embeddings",
-    "yarn_attn_factor": "attention_factor",
-    "yarn_beta_fast": "beta_fast",
-    "yarn_beta_slow": "beta_slow",
-    "yarn_ext_factor": "extrapolation_factor",
-    "yarn_truncate": "truncate",
-}
 # These have no default in GGUF, and one borrowed from transformers would be a guess.
 REQUIRED_KEYS = ("context_length", "block_count", "attention.head_count", "attention.layer_norm_rms_epsilon")
 YARN_KEYS = {
