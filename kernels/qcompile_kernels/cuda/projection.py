@@ -72,10 +72,17 @@ def tiles(p: Projection) -> list[tuple[int | None, Tile]]:
 
 
 def _gemv_tile(p: Projection, tokens: int) -> GemvTile:
-    """A small matrix is mostly fetched while the kernels before it run, and a deep ring would slow them."""
-    warps, small = min(8, p.chunks), p.strips * p.chunks <= 100 * _PROCESSORS
-    depth = max((2560 if small else 5120) // Layout(p.encoding).chunk_bytes, 2)
-    return GemvTile(tokens, warps, min(depth, -(-p.chunks // warps)))
+    """Aim for 32 warps on each processor, in one wave of blocks if the matrix is narrow enough."""
+    layout = Layout(p.encoding)
+    # That leaves a thread 64 registers. More tokens need more, and so do small groups that are not abreast.
+    most_warps = 16 if tokens > 8 else 24 if tokens == 8 and layout.group <= 32 else 32
+    blocks = -(-p.strips // _PROCESSORS)
+    warps = 16 if blocks <= 2 and most_warps == 32 and layout.chunk_bytes < 3072 else 8
+    resident = min(max(blocks, 2), most_warps // warps)
+    depth = 3 if blocks <= 3 and layout.chunk_bytes < 1536 else 2
+    resident = min(resident, _SHARED_BYTES // (warps * depth * layout.chunk_bytes))
+    warps = min(warps, p.chunks)
+    return GemvTile(tokens, warps, min(depth, -(-p.chunks // warps)), resident)
 
 
 def _stage_bytes(p: Projection, tile: GemmTile) -> int:
