@@ -101,7 +101,8 @@ def kernel(p: Projection, tile: Tile) -> Unbuilt:
     if isinstance(tile, GemvTile):
         ring_bytes = max(tile.depth * layout.chunk_bytes, max(tile.tokens, 8) * STRIP_ROWS * 4)
         turns = -(-p.chunks // tile.warps)
-        sizes = {"ring_bytes": ring_bytes, "unroll": turns if turns <= 16 else 2 * tile.depth}
+        unroll = turns if turns <= (16 if tile.tokens <= 8 else 4) else 2  # any further, and registers spill
+        sizes = {"ring_bytes": ring_bytes, "unroll": unroll}
         return from_template("gemv", "gemv", tile.warps * 32, tile.warps * ring_bytes, **sizes, **common)
     stages = _stages(p, tile)
     return from_template(
