@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from qcompile._pipeline import Compiled
 from qcompile._progress import Advance, Progress, size_text
+from qcompile._report import WIDENED
 
-_WIDENED = 1.15
 _LABELS = {
     "read": "Reading the checkpoint",
     "reference": "Running the reference",
@@ -65,7 +65,7 @@ def summary(compiled: Compiled, seconds: Mapping[str, float], total_seconds: flo
             f"{size_text(1000 * target['cache_bytes_per_token'])} of cache per 1,000 tokens"
         )
     for each in report["formats"]:
-        if (ratio := max(each["packed_ratio"].values())) > _WIDENED:
+        if (ratio := max(each["packed_ratio"].values())) > WIDENED:
             grown = f"{each['format']} as {each['encoding']} takes {ratio:.2f}x its bytes"
             rows["widened"] = f"{rows['widened']}; {grown}" if "widened" in rows else grown
     if report["ignored_tensors"]:

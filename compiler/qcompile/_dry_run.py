@@ -11,12 +11,14 @@ from qcompile._errors import CompileError
 from qcompile._program import Program, prepare
 from qcompile._progress import size_text
 from qcompile._stages import EmbedStage, ProjectStage
+from qcompile._weights import Stored
 from qcompile_kernels.source import Binary
 from qrun._options import Options as RunOptions
 from qrun._start import choose_limits
 
 LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
 UNCHECKED = "Weights were not read. A build checks them for NaN, and widens any f16 that their ranges do not fit."
+UNFETCHED = "Zero points, code tables and input orders were not fetched, so a build's kernels may differ a little."
 
 
 def survey(model: str | PathLike[str], options: _pipeline.Options, context: int | None = None) -> dict[str, Any]:
@@ -32,7 +34,7 @@ def survey(model: str | PathLike[str], options: _pipeline.Options, context: int 
     programs = [prepare(graph, target, options.dtype, declared=checkpoint.dtype) for target in options.targets]
     facts = _report.model(checkpoint, options.targets)
     return facts | {
-        "notes": [*facts["notes"], UNCHECKED],
+        "notes": [*facts["notes"], UNCHECKED, *[UNFETCHED] * any(map(_tables_unread, checkpoint.stored.values()))],
         "output": str(output),
         "tensors": _tensors(checkpoint),
         "targets": {program.target: _target(program, context or graph.context) for program in programs},
@@ -45,12 +47,20 @@ def _tensors(checkpoint: Checkpoint) -> dict[str, Any]:
             "shape": [matrix.rows, matrix.columns],
             "format": checkpoint.stored[matrix.name].format,
             "encoding": str(matrix.encoding),
-            "act_order": matrix.order is not None,
+            "act_order": None if _order_unread(checkpoint.stored[matrix.name]) else matrix.order is not None,
             "source_bytes": checkpoint.stored[matrix.name].size,
             "stored_as": {t.name: {"dtype": t.dtype, "shape": t.shape} for t in checkpoint.stored[matrix.name].tensors},
         }
         for matrix in _report.matrices(checkpoint.graph)
     }
+
+
+def _tables_unread(stored: Stored) -> bool:
+    return len(stored.tensors) > 1 and any(tensor.file.fetch for tensor in stored.tensors)
+
+
+def _order_unread(stored: Stored) -> bool:
+    return any(tensor.file.fetch and tensor.name.endswith("g_idx") for tensor in stored.tensors)
 
 
 def _target(program: Program, context: int) -> dict[str, Any]:
@@ -89,7 +99,7 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     )
     yield "\nMatrices"
     yield from _table(
-        [name, _shape(t["shape"]), t["format"], t["encoding"] + ", act-order" * t["act_order"]]
+        [name, _shape(t["shape"]), t["format"], t["encoding"] + ", act-order" * bool(t["act_order"])]
         for name, t in facts["tensors"].items()
     )
     if facts["ignored_tensors"]:
@@ -107,6 +117,9 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
         yield f"\nMemory on {name}, for one sequence of {memory['context']:,} tokens: {total}"
         ratio = memory["weight_bytes"] / sum(each["source_bytes"] for each in facts["formats"])
         yield f"  weights  {size_text(memory['weight_bytes'])}, {ratio:.2f}x the checkpoint's matrices"
+        for each in facts["formats"]:
+            if each["packed_ratio"][name] > _report.WIDENED:
+                yield f"           {each['format']} takes {each['packed_ratio'][name]:.2f}x its bytes"
         yield f"  buffers  {size_text(memory['buffer_bytes'])}"
         yield f"  cache    {size_text(memory['cache_bytes'])}, and as much for each further sequence"
     yield ""

@@ -17,6 +17,7 @@ from qrun._self_test import Answers
 if TYPE_CHECKING:
     from qcompile._reference import Reference
 
+WIDENED = 1.15  # a format that grows by more than this is pointed out
 _NEAR_CHANCE = 0.8  # of log(vocabulary); trained models score under half of it
 _BLUNT_TOLERANCE = 0.5  # unrelated logits are about 1.4 apart
 

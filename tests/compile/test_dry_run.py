@@ -26,6 +26,15 @@ def survey(model, *flags, target="cpu"):
     return json.loads(result.stdout)
 
 
+def assert_same(remote, local):
+    """But for what it says that it did not fetch."""
+    for tensor in local["tensors"].values():
+        if any(stored.endswith("g_idx") for stored in tensor["stored_as"]):
+            assert "not fetched" in remote["notes"][-1]
+            tensor["act_order"] = None
+    assert remote | {"notes": [note for note in remote["notes"] if "not fetched" not in note]} == local
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     (tmp_path / "temporary").mkdir()
@@ -85,20 +94,37 @@ def test_a_hub_model_is_read_by_ranges(hub, tmp_path, writer, options):
     if writer == "gguf":
         pytest.importorskip("gguf")
     case = getattr(checkpoints, writer)(hub.root / "org/tiny", "qwen2", vocab_size=320, hidden_size=512, **options)
-    assert survey("org/tiny") == survey(case.path)
+    assert_same(survey("org/tiny"), survey(case.path))
     weights = [path for path in (hub.root / "org/tiny").iterdir() if path.suffix in (".safetensors", ".gguf")]
     assert 0 < sum(hub.sent[path.name] for path in weights) < 0.05 * sum(path.stat().st_size for path in weights)
     assert sorted(os.listdir(tmp_path)) == ["hub", "temporary"] and not os.listdir(tmp_path / "temporary")
+
+
+def test_an_onnx_model_on_the_hub(hub):
+    pytest.importorskip("onnx")
+    from support.onnx_models import export
+
+    case = export(hub.root / "org/tiny", hidden_size=512, max_position_embeddings=64)
+    assert_same(survey("org/tiny"), survey(case.path))
+    assert 0 < hub.sent["model.onnx.data"] < 0.05 * (case.path / "model.onnx.data").stat().st_size
+
+
+def test_a_widened_format_is_reported(shared):
+    pytest.importorskip("gguf")
+    folder = shared / "checkpoints/formats/gguf-iquants-llama"
+    model = folder / json.loads((folder / "case.json").read_text())["entry"]
+    ratios = {each["format"]: each["packed_ratio"]["sm90"] for each in survey(model, target="sm90")["formats"]}
+    assert ratios["IQ1_S"] == 144 / 50  # the bytes of 256 weights at 4.5 bits, and as stored
 
 
 def test_the_token_reaches_the_hub_and_not_its_storage(hub, monkeypatch):
     case = checkpoints.safetensors(hub.root / "org/gated")
     assert "is gated" in command("org/gated").output
     monkeypatch.setenv("HF_TOKEN", TOKEN)
-    assert survey("org/gated") == survey(case.path)
+    assert_same(survey("org/gated"), survey(case.path))
     with serving(hub.root, is_storage=True) as storage:
         hub.storage = storage.url
-        assert survey("org/gated") == survey(case.path)
+        assert_same(survey("org/gated"), survey(case.path))
     assert storage.sent["model.safetensors"] and not storage.saw_token
 
 

@@ -91,14 +91,16 @@ def write_merges(folder, newline="\n"):
 def test_vocab_and_merges_against_transformers(bare, name, listed_in, newline):
     import transformers
 
-    write_merges(bare, newline)
+    write_merges(bare)
     edit_json(bare / "tokenizer_config.json", tokenizer_class=name, eos_token=SPECIALS[2])
     if listed_in == "added_tokens.json":
         edit_json(bare / listed_in, **{SPECIALS[2]: EOS, SPECIALS[1]: EOS - 1})
     else:
         added = {BOS + i: {"content": token, "special": True} for i, token in enumerate(SPECIALS)}
         edit_json(bare / listed_in, added_tokens_decoder=added)
-    oracle, checkpoint = getattr(transformers, name).from_pretrained(bare), load(bare)
+    oracle = getattr(transformers, name).from_pretrained(bare)
+    write_merges(bare, newline)
+    checkpoint = load(bare)
     tokenizer = Tokenizer.from_str(checkpoint.tokenizer)
     for text in texts(200, *SPECIALS, "(in", " \n"):
         ids = oracle.encode(text, add_special_tokens=False)
