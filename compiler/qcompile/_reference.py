@@ -182,7 +182,7 @@ def _round_input(source: Tensor, rounding: Rounding, matrix: Matrix) -> Tensor:
 def _takes_int8(encoding: Encoding) -> bool:
     """The cpu target multiplies in integers where the levels are small whole numbers, or halves of them."""
     if encoding.values == "table":
-        return all(float(level).is_integer() and abs(level) <= 128 for level in encoding.table)
+        return all(level in range(-128, 128) for level in encoding.table)
     return encoding.values in ("int", "e2m1")
 
 

@@ -10,11 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qcompile._checkpoint import load
+from qcompile._containers.tensor import REMOTE
 from qcompile._formats import _bits
 from qcompile._fuse import fuse
 from qcompile._reference import evaluate
 from qcompile._stages import PermuteStage, ProjectStage
-from qcompile_kernels.cuda.layout import Layout
+from qcompile_kernels.cpu.layout import Layout as CpuLayout
+from qcompile_kernels.cuda.layout import Layout as CudaLayout
 from support import schemes
 from support.checkpoints import relative_errors
 from support.editing import assert_matches, edit_json, edit_quantization, edit_tensors, matrices
@@ -107,9 +109,8 @@ def test_values_at_awkward_widths(tmp_path, name):
 @pytest.mark.parametrize("name", [name for name in SCHEMES if name != "mlx-1"])
 def test_packed_size_at_real_widths(tmp_path, name):
     scheme, _, multiple = SCHEMES[name]
-    for width in (2152, 2880, 10944):
-        if width % (64 if name.startswith(("nf4", "fp4")) else multiple) or (name == "nf4-as-bf16" and width % 128):
-            continue
+    multiple = {"nf4": 64, "fp4": 64, "nf4-as-bf16": 128}.get(name, multiple)  # blocks that end with the row
+    for width in [width for width in (2152, 2880, 10944) if width % multiple == 0] or [4096]:
         case = quantized(tmp_path / str(width), scheme, {"_proj": None}, **NARROW)
         stored, weights = scheme.write(np.random.default_rng(0), 64, width)
         changes = {f"{DOWN}.{part}": torch.as_tensor(array) for part, array in stored.items()}
@@ -120,7 +121,7 @@ def test_packed_size_at_real_widths(tmp_path, name):
         np.testing.assert_allclose(matrix.read(0, 64).weights(), wanted, rtol=2**-22)
         # A real matrix has thousands of rows, beside which its index is nothing.
         source = sum(torch.as_tensor(array).nbytes for part, array in stored.items() if "g_idx" not in part)
-        assert Layout(matrix.encoding).size(64, width) <= 1.15 * source, width
+        assert max(layout(matrix.encoding).size(64, width) for layout in (CpuLayout, CudaLayout)) <= 1.15 * source
 
 
 def test_every_checkpoint_that_a_real_tool_wrote(shared):
@@ -130,6 +131,20 @@ def test_every_checkpoint_that_a_real_tool_wrote(shared):
         expected, graph = np.load(folder / "expected.npz"), load(folder / "model").graph
         logits = evaluate(graph, expected["tokens"].tolist()).logits
         assert relative_errors(logits, expected["logits"]).max() < 1e-4, folder.name
+
+
+@pytest.mark.parametrize("name", ["gptq-4-act-order", "gptq-3-asym", "awq", "ct-4-act-order", "ct-nvfp4"])
+def test_a_dry_run_of_a_hub_model_fetches_only_the_header(tmp_path, monkeypatch, name):
+    path = quantized(tmp_path, SCHEMES[name][0]).path / "model.safetensors"
+    data, starts = path.read_bytes(), []
+
+    def fetch(start, size):
+        starts.append(start)
+        return data[start : start + size]
+
+    monkeypatch.setitem(REMOTE, path, fetch)
+    assert str(matrices(load(tmp_path, dry_run=True).graph)[UP].encoding) == SCHEMES[name][1]
+    assert max(starts) <= 8
 
 
 def kinds_of_stage(case, kind):
