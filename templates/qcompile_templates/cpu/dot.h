@@ -3,7 +3,7 @@
 //
 //     Dot dot = dot_start(bias, bits);            bias is -middle * sum(activations)
 //     dot = dot_add(dot, codes, four activations, quad, bits);        for each quad, in order
-//     vi sums = dot_finish(dot);
+//     vi sums = dot_finish(dot, bias, bits);
 #pragma once
 #include "vector.h"
 
@@ -15,7 +15,7 @@ INLINE Dot dot_start(int32_t bias, int bits) { return bias; }
 INLINE Dot dot_add(Dot dot, vu codes, vi activations, int quad, int bits) {
     return (vi)__builtin_ia32_vpdpbusd512(dot, (bytes)codes, (bytes)activations);
 }
-INLINE vi dot_finish(Dot dot) { return dot; }
+INLINE vi dot_finish(Dot dot, int32_t bias, int bits) { return dot; }
 
 #else
 // Sums of two products gather in 16 bits for as many quads as cannot overflow them.
@@ -44,7 +44,8 @@ INLINE pairs multiply_pairs(vu codes, vi activations, int bits) {
 }
 #endif
 
-INLINE Dot dot_start(int32_t bias, int bits) { return (Dot){CENTRES_CODES(bits) ? 0 : bias, 0}; }
+// The bias comes last, so that it holds no register meanwhile.
+INLINE Dot dot_start(int32_t bias, int bits) { return (Dot){0, 0}; }
 INLINE Dot dot_add(Dot dot, vu codes, vi activations, int quad, int bits) {
     int quads_that_fit = bits <= 4 ? 8 : bits <= 6 ? 128 >> bits : 1;
     if (quad && quad % quads_that_fit == 0) dot = (Dot){dot.wide + widen_pairs(dot.narrow), 0};
@@ -54,5 +55,7 @@ INLINE Dot dot_add(Dot dot, vu codes, vi activations, int quad, int bits) {
 #endif
     return dot;
 }
-INLINE vi dot_finish(Dot dot) { return dot.wide + widen_pairs(dot.narrow); }
+INLINE vi dot_finish(Dot dot, int32_t bias, int bits) {
+    return dot.wide + widen_pairs(dot.narrow) + (CENTRES_CODES(bits) ? 0 : bias);
+}
 #endif
