@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from emulator.rig import Boxes, from_bits, to_bits
+from qcompile_kernels.build import build
 from qcompile_kernels.cuda import projection, rowwise
 from qcompile_kernels.cuda.layout import Layout, pitch
 from qcompile_kernels.cuda.projection import GemmTile, GemvTile, Projection
@@ -55,6 +56,9 @@ CASES = [
     for tile, tokens in (
         (GemvTile(8, 2, 3), 8),
         (GemvTile(16, 4, 2), 13),
+        (GemmTile(64, 1, 1, 4), 70),
+        (GemmTile(128, 1, 1, 2), 17),
+        (GemmTile(64, 2, 1), 64),
         (GemmTile(128, 2, 1), 17),
         (GemmTile(128, 2, 2), 131),
     )
@@ -126,3 +130,10 @@ def test_tiles_cover_every_step_and_fit_shared_memory(encoding, rows):
         isinstance(t, GemvTile) == (most is not None and most <= 16) for most, t in zip(limits, tiles, strict=True)
     )
     assert max(projection.kernel(p, tile).shared_bytes for tile in tiles) <= 227 * 1024
+    assert all(projection._stages(p, tile) >= 2 for tile in tiles if isinstance(tile, GemmTile))
+
+
+def test_nvrtc_builds_the_tiles_that_only_large_matrices_get():
+    shapes = shape(ENCODINGS[3], "f16", 4096, 4096, "add"), shape(ENCODINGS[3], "bf16", 28672, 4096, "gate")
+    sources = [projection.kernel(p, tile).source for p in shapes for _, tile in projection.tiles(p)]
+    assert [binary.image[:4] for binary in build(sources).values()] == [b"\x7fELF"] * len(sources)

@@ -6,7 +6,7 @@ struct TensorMap { u64 address, rows, row_bytes, box_rows; };
 
 struct Barrier {
   int bytes;
-  u8 arrivals, missing, parity;
+  u16 arrivals, missing : 15, parity : 1;
 
   void init(int count) { bytes = 0, arrivals = missing = count, parity = 0; }
   void update(int arrived, int added_bytes) {

@@ -1,6 +1,5 @@
 """Matrix products: gemv for a few tokens and gemm for many, and which tile suits how many tokens."""
 
-import itertools
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal
@@ -11,6 +10,7 @@ from qcompile_kernels.encoding import Encoding, Float
 
 DECODE_TOKENS = 16  # steps up to this size use gemv, and keep activations in its lane order
 _PROCESSORS = 132
+_USUAL_STEP = 2048  # tokens; a tile that only larger steps would use is not worth building
 _SHARED_BYTES = 227 * 1024
 
 
@@ -48,6 +48,7 @@ class GemmTile:
     tokens: int
     warpgroups: int
     warp_strips: int
+    teams: int = 1  # that split the columns
 
     @property
     def strips(self) -> int:
@@ -61,14 +62,30 @@ def tiles(p: Projection) -> list[tuple[int | None, Tile]]:
     """The most tokens that each tile should take, in rising order."""
     few = (2, 8, DECODE_TOKENS) if Layout(p.encoding).group <= 32 else (8, DECODE_TOKENS)
     chosen: list[tuple[int | None, Tile]] = [(tokens, _gemv_tile(p, tokens)) for tokens in few]
-    candidates = [GemmTile(64, 1, 1), GemmTile(128, 2, 1), GemmTile(128, 2, 2)]
-    candidates = [tile for tile in candidates if _stages(p, tile) >= (3 if tile.warp_strips > 1 else 2)]
-    # Move on to the next tile once it would keep most of the processors busy.
-    for tile, larger in itertools.pairwise(candidates):
-        most = max(_PROCESSORS * 2 // 3 // -(-p.strips // larger.strips) * larger.tokens, 64)
+    *smaller, largest = _gemm_tiles(p)
+    for tile in smaller:
+        most = _PROCESSORS // -(-p.strips // tile.strips) * tile.tokens  # in one wave of blocks
+        if most >= _USUAL_STEP:
+            return [*chosen, (None, tile)]
         if most > (chosen[-1][0] or 0):
             chosen.append((most, tile))
-    return [*chosen, (None, candidates[-1])]
+    if len(chosen) == len(few):  # so wide that any tile fills the GPU: just do not multiply much padding
+        chosen.append((64, GemmTile(64, 2, 1)))
+    return [*chosen, (None, largest)]
+
+
+def _gemm_tiles(p: Projection) -> list[GemmTile]:
+    """From small to large, as far as shared memory holds two stages for each team."""
+    choices = [
+        [GemmTile(64, 1, 1, teams) for teams in (4, 2, 1)],
+        [GemmTile(128, 1, 1, teams) for teams in (2, 1)],
+        [GemmTile(128, 2, 1)],
+        [GemmTile(128, 2, 2)],
+    ]
+    fitting = (
+        [tile for tile in tiles if _stages(p, tile) >= 2 * tile.teams + tile.warp_strips - 1] for tiles in choices
+    )
+    return [tiles[0] for tiles in fitting if tiles]
 
 
 def _gemv_tile(p: Projection, tokens: int) -> GemvTile:
@@ -85,13 +102,17 @@ def _gemv_tile(p: Projection, tokens: int) -> GemvTile:
     return GemvTile(tokens, warps, min(depth, -(-p.chunks // warps)), resident)
 
 
-def _stage_bytes(p: Projection, tile: GemmTile) -> int:
-    barriers = 16
-    return tile.tokens * CHUNK_COLUMNS * 2 + tile.strips * Layout(p.encoding).chunk_bytes + barriers
+def _shared_bytes(p: Projection, tile: GemmTile, stages: int) -> int:
+    stage = tile.tokens * CHUNK_COLUMNS * 2 + tile.strips * Layout(p.encoding).chunk_bytes
+    handed = (tile.teams - 1) * tile.strips * STRIP_ROWS * tile.tokens * 4
+    return stages * stage + handed + (2 * stages + 1) * 8
 
 
 def _stages(p: Projection, tile: GemmTile) -> int:
-    return min(_SHARED_BYTES // _stage_bytes(p, tile), 5 if tile.warpgroups > 1 else 3)
+    """As many as fit, or 0. A small tile with one team takes few, so that blocks can share a processor."""
+    most = 12 if tile.teams > 1 else 5 if tile.tokens > 64 else 3
+    counts = range(tile.teams, most + 1, tile.teams)
+    return max((count for count in counts if _shared_bytes(p, tile, count) <= _SHARED_BYTES), default=0)
 
 
 @cache
@@ -104,7 +125,5 @@ def kernel(p: Projection, tile: Tile) -> Unbuilt:
         unroll = turns if turns <= (16 if tile.tokens <= 8 else 4) else 2  # any further, and registers spill
         sizes = {"ring_bytes": ring_bytes, "unroll": unroll}
         return from_template("gemv", "gemv", tile.warps * 32, tile.warps * ring_bytes, **sizes, **common)
-    stages = _stages(p, tile)
-    return from_template(
-        "gemm", "gemm", (tile.warpgroups + 1) * 128, stages * _stage_bytes(p, tile), stages=stages, **common
-    )
+    stages, threads = _stages(p, tile), (tile.warpgroups * tile.teams + 1) * 128
+    return from_template("gemm", "gemm", threads, _shared_bytes(p, tile, stages), stages=stages, **common)
