@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from qrun._artifact import Artifact
 from qrun._errors import RunError
 from qrun._interrupts import deferred_interrupts
-from qrun._options import Options, whole_number
+from qrun._options import BadValue, Options, ordered, whole_number
 from qrun._request import NOT_FINITE_MESSAGE, Request, choose_sampling, room_for_reply, token_ids
 from qrun._text.codec import Codec
 from qrun._text.reply import Reply, stop_strings
@@ -97,8 +97,12 @@ class Engine:
         that are not given come from the checkpoint.
         """
         codec = self._codec
-        is_chat = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
-        ids = codec.encode_raw(prompt) if isinstance(prompt, str) else codec.encode_chat(prompt) if is_chat else prompt
+        if ignore_eos not in (True, False):
+            raise BadValue(f"ignore_eos must be True or False, not {ignore_eos!r}.")
+        wanted = "a string, a list of token ids or a list of messages"
+        items = codec.encode_raw(prompt) if isinstance(prompt, str) else ordered("prompt", prompt, wanted)
+        is_chat = any(isinstance(item, Mapping) for item in items)
+        ids = codec.encode_chat(items) if is_chat else items
         request = self._request(ids, max_tokens, temperature, top_p, top_k, seed, ignore_eos)
         pieces: list[str] = []
         self._stream(request, Reply(codec, () if is_chat else request.prompt, stop_strings(stop)), pieces.append)

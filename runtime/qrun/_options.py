@@ -1,8 +1,10 @@
-"""The choices that an artifact leaves to run time, and checks for the numbers in them."""
+"""The choices that an artifact leaves to run time, and checks for the values that callers give."""
 
 import numbers
 import reprlib
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
+from typing import Any
 
 from qrun._errors import RunError
 
@@ -30,6 +32,14 @@ def real_number(name: str, value: object, low: float, high: float) -> float:
     if isinstance(value, numbers.Real) and not isinstance(value, bool) and value <= high and not value < low:
         return float(value)
     raise BadValue(f"{name} must be a number from {low:g} to {high:g}, not {reprlib.repr(value)}.", name)
+
+
+def ordered(name: str, values: object, wanted: str) -> list[Any]:
+    """The items of a list, an iterator, an array or a tensor. Text, sets and mappings iterate too, but by mistake."""
+    items = values.tolist() if hasattr(values, "tolist") else values
+    if isinstance(items, str | bytes | bytearray | Set | Mapping) or not isinstance(items, Iterable):
+        raise BadValue(f"{name} must be {wanted}, not {reprlib.repr(values)}.", name)
+    return list(items)
 
 
 @dataclass(frozen=True)

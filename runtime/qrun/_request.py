@@ -1,11 +1,10 @@
 """What to generate, checked before it reaches the scheduler, and what comes back."""
 
 import os
-import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from qrun._options import BadValue, real_number, whole_number
+from qrun._options import BadValue, ordered, real_number, whole_number
 
 Finish = Literal["stop", "length", "not_finite"]
 # A sequence's key, its next token, and why it ended if it did. With "not_finite" there is no token.
@@ -15,6 +14,7 @@ NOT_FINITE_MESSAGE = (
     "The model's logits hold a NaN or an infinity, so it has no next token. "
     "Run qrun with --check; if the artifact computes in fp16, compile it again with --dtype bf16."
 )
+ANY_SEED = -1  # what clients of vLLM and llama.cpp send for a random one
 COLDEST = 1e-5  # dividing float32 logits by less could overflow, and the choice is greedy in any case
 
 
@@ -47,20 +47,21 @@ def choose_sampling(
     heat = real_number("temperature", given("temperature", temperature, 1), 0, 100)
     share = real_number("top_p", given("top_p", top_p, 1), 0, 1)
     count = whole_number("top_k", given("top_k", top_k, 0), -1)
-    start = int.from_bytes(os.urandom(8)) if seed is None else whole_number("seed", seed, -(2**63), 2**64 - 1)
+    start = ANY_SEED if seed is None else whole_number("seed", seed, -(2**63), 2**64 - 1)
+    if start == ANY_SEED:
+        start = int.from_bytes(os.urandom(8))
     if heat < COLDEST or share < 1e-30:
         return Sampling()
     return Sampling(heat, share, count if 0 < count < 2**31 else 0, start)
 
 
-def token_ids(values: Iterable[object], vocabulary: int, name: str) -> list[int]:
+def token_ids(values: object, vocabulary: int, name: str) -> list[int]:
     """Kernels index the embedding by these, so nothing else may get through."""
-    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
-        raise BadValue(f"{name} must be a list of token ids, not {reprlib.repr(values)}.", name)
+    items = ordered(name, values, "a list of token ids")
     try:
         return [
             value if type(value) is int and 0 <= value < vocabulary else whole_number("Each", value, 0, vocabulary - 1)
-            for value in values
+            for value in items
         ]
     except BadValue as error:
         raise BadValue(f"{name} holds something that is not one of this model's token ids. {error}", name) from None

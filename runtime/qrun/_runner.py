@@ -1,6 +1,6 @@
 """Drive a device: generation through the scheduler, and logits through the same steps and pages."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, repeat
 
 import numpy as np
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from qrun._batch import Batch
 from qrun._errors import RunError
-from qrun._options import whole_number
+from qrun._options import ordered, whole_number
 from qrun._pages import PagePool, PageTable, empty_table
 from qrun._plan import Plan
 from qrun._request import ContextExceeded, Event, token_ids
@@ -62,6 +62,7 @@ class Runner:
         self, batch: Sequence[Sequence[int]], step: Chunking = None, between_steps: Callable[[], None] = lambda: None
     ) -> list[Logits]:
         """The scheduler must be idle."""
+        batch = ordered("batch", batch, "a list of lists of token ids")
         sequences = [token_ids(tokens, self.vocabulary, "token_ids") for tokens in batch]
         if (longest := max(map(len, sequences), default=0)) > self.context:
             raise ContextExceeded(
@@ -137,6 +138,7 @@ class Runner:
 def _chunk_sizes(step: Chunking, longest: int) -> Iterator[int]:
     if step is None:
         return repeat(longest)
-    if isinstance(step, Sequence | np.ndarray):
-        return chain([whole_number("step", size, 1) for size in step], repeat(longest))
+    if isinstance(step, Iterable):
+        sizes = ordered("step", step, "a whole number or a list of them")
+        return chain([whole_number("step", size, 1) for size in sizes], repeat(longest))
     return repeat(whole_number("step", step, 1))

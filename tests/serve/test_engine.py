@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -45,7 +46,40 @@ def test_a_seed_repeats_a_reply_and_no_seed_does_not(engine):
 
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(reply, [5] * 4))) == 1
-    assert len({reply(5), reply(6), reply(None), reply(None)}) == 4
+    assert len({reply(5), reply(6), reply(None), reply(None), reply(-1), reply(-1)}) == 6
+
+
+def test_token_ids_come_in_any_ordered_form_and_no_other(engine):
+    torch = pytest.importorskip("torch")
+    ids = [9, 4, 7]
+    logits, text = engine.logits(ids), engine.generate(ids, 5, 0)
+    for form in (tuple, iter, np.uint16, torch.tensor):
+        assert (engine.logits(form(ids)) == logits).all() and engine.generate(form(ids), 5, 0) == text
+    assert [each.shape[0] for each in engine.logits_batch([[], ids], step=np.array([1, 2]))] == [0, 3]
+    for wrong in (set(ids), dict.fromkeys(ids), bytearray(ids), np.array(9), None):
+        for call in (engine.logits, engine.logits_batch, engine.generate):
+            with pytest.raises(RunError, match="must be a"):
+                call(wrong)
+    with pytest.raises(RunError, match="step must be"):
+        engine.logits(ids, step=np.array(2))
+    with pytest.raises(RunError, match="ignore_eos must be"):
+        engine.generate(ids, ignore_eos="false")
+
+
+def test_a_loaded_artifact_may_be_moved_or_deleted(artifact, engine, tmp_path):
+    copy = shutil.copytree(artifact, tmp_path / "copy")
+    with qrun.load(copy, threads=1) as loaded:
+        shutil.rmtree(copy.rename(tmp_path / "moved"))
+        assert loaded.generate("hello", 12, 0) == engine.generate("hello", 12, 0)
+
+
+@pytest.mark.parametrize("kept", [1, 0.5])
+def test_weights_that_are_overwritten_in_use_give_an_error_and_no_answer(artifact, tmp_path, kept):
+    (weights,) = shutil.copytree(artifact, tmp_path / "copy").glob("weights/*")
+    with qrun.load(tmp_path / "copy", threads=1) as loaded:
+        weights.write_bytes(bytes(int(kept * weights.stat().st_size)))
+        with pytest.raises(RunError, match="was modified while it was in use"):
+            loaded.generate("hello", 12, 0)
 
 
 def test_sampling_defaults_come_from_the_checkpoint(engine, without_template):

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 import threading
 import weakref
 from collections import deque
@@ -40,7 +41,8 @@ class CpuDevice:
             raise RunError(f"This processor cannot run {chosen} kernels. It runs {', '.join(self.instruction_sets)}.")
         self.description = f"CPU ({chosen}, {threads} thread{'s' * (threads > 1)})"
 
-        weights = _map_weights(image)
+        self._weights: _Weights | None = _Weights(image)
+        weights = self._weights.memory
         group = plan.caches["kv"]
         table_size = limits.sequences * -(-limits.context // group.page_tokens)
         available = available_memory()
@@ -77,7 +79,7 @@ class CpuDevice:
             raise RunError(f"This qrun cannot pass a {argument.kind} on the CPU. Upgrade it.")
 
         self._program = Program(plan.programs["text"], kernel, address)
-        self._mapped = [weights, *caches]
+        self._caches = caches
         self._latest = self._buffers["sampled"].view(np.int32)
         self._sampled: deque[Indices] = deque()
         self._running = threading.Lock()  # `close` must not unmap memory under a step
@@ -86,8 +88,9 @@ class CpuDevice:
 
     def submit(self, step: Step) -> None:
         with self._running:
-            if not self._stop.alive:
+            if self._weights is None:
                 raise RunError("The device is closed.")
+            self._weights.check_unchanged()
             self._check(step)
             for name, array in self._inputs.items():
                 values = getattr(step, name)
@@ -108,7 +111,8 @@ class CpuDevice:
     def close(self) -> None:
         with self._running:
             self._stop()
-            self._mapped.clear()
+            self._weights = None
+            self._caches.clear()
             self._buffers.clear()
 
     def _check(self, step: Step) -> None:
@@ -130,12 +134,28 @@ class CpuDevice:
                 raise RunError(f"A step's {name} lies outside 0 to {stop - 1}.")
 
 
-def _map_weights(image: Image) -> NDArray[np.uint8]:
-    try:
-        with image.weights.open("rb") as file:
-            memory = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-    except (OSError, ValueError) as error:
-        raise RunError(f"Cannot map {image.weights}: {error}. Copy the artifact afresh.") from None
-    if image.data_start + max(stop for _, stop in image.tensors.values()) > len(memory):
-        raise RunError(f"{image.weights} is cut short. Copy the artifact afresh, or compile the model again.")
-    return np.frombuffer(memory, np.uint8)
+class _Weights:
+    """The weights file, mapped. Renaming or deleting it does no harm, but a write shows through the mapping."""
+
+    def __init__(self, image: Image) -> None:
+        self._path = image.weights
+        try:
+            self._descriptor = os.open(self._path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor).atexit = False
+            self._mapped_version = self._version()
+            self.memory = np.frombuffer(mmap.mmap(self._descriptor, 0, prot=mmap.PROT_READ), np.uint8)
+        except (OSError, ValueError) as error:
+            raise RunError(f"Cannot map {self._path}: {error}. Copy the artifact afresh.") from None
+        if image.data_start + max(stop for _, stop in image.tensors.values()) > self.memory.size:
+            raise RunError(f"{self._path} is cut short. Copy the artifact afresh, or compile the model again.")
+
+    def check_unchanged(self) -> None:
+        if self._version() != self._mapped_version:
+            raise RunError(
+                f"{self._path} was modified while it was in use. Load the artifact again. "
+                "To replace one that is running, move the new folder into place instead of copying over it."
+            )
+
+    def _version(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns

@@ -1,4 +1,4 @@
-"""An artifact's tokenizer and chat template. Each is loaded when first needed."""
+"""An artifact's tokenizer and chat template. Each is parsed when first needed."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ class Codec:
     def __init__(self, artifact: Artifact) -> None:
         self._name = artifact.name
         self._file = artifact.path / TOKENIZER
+        self._json = self._file.read_bytes()  # now: later the path may lead nowhere, or to another model's
         self.settings = artifact.text_settings()
 
     @cached_property
@@ -35,7 +36,7 @@ class Codec:
         from tokenizers import Tokenizer
 
         try:
-            return Tokenizer.from_buffer(self._file.read_bytes())
+            return Tokenizer.from_buffer(self._json)
         except Exception as error:  # the library raises no narrower type
             raise RunError(f"Cannot read {self._file}: {error}. Copy or compile the artifact again.") from None
 
@@ -65,7 +66,8 @@ class Codec:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise BadValue(f"The text is not valid Unicode at character {error.start}. Send it as UTF-8.") from None
+            near = text[max(error.start - 12, 0) : error.start + 12]  # an offset would count the template's text
+            raise BadValue(f"The text is not valid Unicode near {near!r}. Send it as UTF-8.") from None
         if len(text) < LONG_TEXT:
             return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
         # Only the batch calls let other threads run meanwhile.
