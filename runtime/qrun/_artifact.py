@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import struct
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -54,7 +55,7 @@ class Artifact:
     """Opening one checks the size of every file, and the hash of all but the weights, which would take too long."""
 
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        self.path = Path(os.path.expanduser(path))  # unlike Path's, it leaves an unknown ~user alone
         self.manifest = self._read_manifest()
         try:
             self.name: str = self.manifest["name"]

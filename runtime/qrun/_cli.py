@@ -54,7 +54,7 @@ COUNT = click.IntRange(min=1)
 @click.option("--host", metavar="HOST", default="127.0.0.1", help="The address to listen on. Default: 127.0.0.1.")
 @click.option("--port", type=click.IntRange(0, 65535), metavar="N", default=8000, help="Default: 8000; 0 picks one.")
 @click.option("--served-model-name", metavar="NAME", help="The model's name in the API.")
-@click.option("--api-key", metavar="KEY", envvar="QRUN_API_KEY", help="Require this bearer token. Or set QRUN_API_KEY.")
+@click.option("--api-key", metavar="KEY", help="Require this bearer token. Or set QRUN_API_KEY.")
 @click.option("--device", metavar="cpu|cuda|cuda:N", help="Default: a GPU that the artifact supports, else the CPU.")
 @click.option("--max-model-len", type=int, metavar="N", help="The context. Default: the model's, or what fits.")
 @click.option("--max-num-seqs", type=int, metavar="N", help="Sequences in a batch. Default: 256 on a GPU, else 64.")
@@ -67,6 +67,7 @@ def main(artifact: str, **given: Any) -> None:
 
     ARTIFACT is a folder that qcompile wrote. A checkpoint or a Hugging Face id is compiled into a cache first.
     """
+    _open_closed_streams()
     log = logging.getLogger("qrun")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
@@ -85,6 +86,14 @@ def main(artifact: str, **given: Any) -> None:
     except KeyboardInterrupt:
         click.echo(err=True)
         sys.exit(130)
+
+
+def _open_closed_streams() -> None:
+    """A supervisor may start us without them. In this order each gets its own descriptor, before a socket can."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+            os.set_inheritable(getattr(sys, name).fileno(), True)
 
 
 def _typed(given: dict[str, Any]) -> list[str]:
@@ -106,23 +115,34 @@ def _mode(given: dict[str, Any]) -> str:
         if mode not in modes and click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE:
             uses = " or ".join("serving" if each == "serve" else flag(each) for each in modes)
             raise click.UsageError(f"{flag(name)} has no effect here. It is for {uses}.")
-    if given["api_key"] is not None and not given["api_key"].strip():
-        raise click.UsageError("--api-key is empty. Give a key, or leave the option out to need none.")
     return mode
+
+
+def _server_settings(given: dict[str, Any]) -> tuple[str, str | None, str | None]:
+    """Host, name and key. An empty one is an unset shell variable, and must not open the server to all."""
+    key = ("QRUN_API_KEY", os.environ.get("QRUN_API_KEY"))
+    if given["api_key"] is not None:
+        key = ("--api-key", given["api_key"])
+    for name, value in (("--host", given["host"]), ("--served-model-name", given["served_model_name"]), key):
+        if value is not None and not value.strip():
+            raise click.UsageError(f"{name} is empty. Give it a value, or leave it out.")
+    # A key that came from a file ends in a newline, which no header can.
+    return given["host"], given["served_model_name"], key[1] and key[1].strip()
 
 
 def _run(mode: str, given_path: str, options: Options, given: dict[str, Any]) -> None:
     if mode == "serve":
         from qrun._server.start import listen, serve
 
-        listener = listen(given["host"], given["port"])
+        host, served_name, api_key = _server_settings(given)
+        listener = listen(host, given["port"])
     path = locate(given_path, options.device)
     # The runtime multiplies no matrices in NumPy, and a pool of BLAS threads takes time to start.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     started = time.perf_counter()
     artifact = Artifact(path)
     if mode == "serve":
-        serve(artifact, options, listener, given["served_model_name"], given["api_key"])
+        serve(artifact, options, listener, served_name, api_key)
     elif mode == "info":
         from qrun import _info
 

@@ -1,5 +1,6 @@
 """Tell an artifact from a model that has to be compiled first."""
 
+import os
 import re
 from pathlib import Path
 
@@ -10,7 +11,9 @@ _CHECKPOINT_FILES = ("config.json", "*.gguf", "*.safetensors", "*.onnx", "snapsh
 
 
 def is_model(given: str) -> bool:
-    path = Path(given).expanduser()
+    path = Path(os.path.expanduser(given))
+    if path.name in (MANIFEST, "weights") and all((path.parent / part).exists() for part in (MANIFEST, "targets")):
+        return False  # a part of an artifact
     if path.is_dir():
         is_artifact = (path / "targets").is_dir() or ((path / MANIFEST).exists() and (path / "text").is_dir())
         return not is_artifact and any(any(path.glob(pattern)) for pattern in _CHECKPOINT_FILES)
@@ -20,7 +23,7 @@ def is_model(given: str) -> bool:
 
 def locate(given: str, device: str | None) -> Path:
     """The artifact to open. What is neither kind is returned as it is, for Artifact to say what is wrong."""
-    path = Path(given).expanduser()
+    path = Path(os.path.expanduser(given))
     if not is_model(given):
         return path
 

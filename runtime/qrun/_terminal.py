@@ -10,7 +10,7 @@ from qrun._artifact import Artifact
 from qrun._engine import Engine
 from qrun._errors import RunError
 from qrun._options import BadValue, Options
-from qrun._request import Request
+from qrun._request import ContextExceeded, Request
 from qrun._text.codec import Codec, NoChatTemplate
 from qrun._text.reply import Reply
 
@@ -46,7 +46,7 @@ def chat(artifact: Artifact, options: Options, max_tokens: int | None, temperatu
         with suppress(ImportError):
             import readline  # noqa: F401 (it gives input() line editing)
     if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="replace")
+        sys.stdin.reconfigure(errors="surrogateescape")  # so that the codec refuses the line that has a bad byte
     with Engine(artifact, options, codec) as engine:
         if interactive:
             click.echo(f"{artifact.name}. Ctrl-C stops a reply, /clear starts again and Ctrl-D ends.", err=True)
@@ -63,14 +63,15 @@ def chat(artifact: Artifact, options: Options, max_tokens: int | None, temperatu
                     if not interactive:
                         raise
                     if isinstance(error, BadValue):
-                        click.echo(f"{error} /clear starts a new chat.", err=True)
+                        hint = " /clear starts a new chat." if isinstance(error, ContextExceeded) else ""
+                        click.echo(f"{error}{hint}", err=True)
                         continue
                 history = [*messages, {"role": "assistant", "content": "".join(pieces)}]
 
 
 def _read_line(interactive: bool) -> str | None:
     try:
-        return input("> " if interactive else "").strip()
+        return input("> " if interactive else "").removeprefix("\N{BYTE ORDER MARK}").strip()
     except EOFError:
         click.echo(err=True, nl=interactive)
         return None

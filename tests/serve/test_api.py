@@ -115,7 +115,7 @@ def test_a_prompt_is_never_cut(server, client):
     ("field", "values"),
     {
         "prompt": [None, 5, [], [[]], [320], [-1], [1.5], [True], [1, "a"], ["a", 1], {"a": 1}, ["a"] * 1025],
-        "max_tokens": [0, -1, 1.5, "5", True],
+        "max_tokens": [0, -1, 1.5, "5", True, 10**4300 - 1],
         "temperature": [-1, "hot", float("nan"), float("inf"), 10**400, [1]],
         "top_p": [-0.1, 1.1],
         "top_k": [-2, 0.5],
@@ -134,6 +134,12 @@ def test_a_prompt_is_never_cut(server, client):
         "logit_bias": [{"5": 1}],
         "tools": [[{"type": "function"}]],
         "tool_choice": ["required"],
+        "top_a": [0.5],
+        "max_new_tokens": [5],
+        "stop_sequences": [["a"]],
+        "system": ["Answer in French."],
+        "enable_thinking": [False],
+        "messages": [HELLO],
         "response_format": [{"type": "json_object"}],
     }.items(),
 )
@@ -165,6 +171,7 @@ def test_bad_messages_are_a_400(server, messages):
 def test_neutral_values_are_accepted_and_unknown_fields_are_logged(server):
     neutral = {"n": 1, "logprobs": False, "presence_penalty": 0.0, "tools": [], "logit_bias": None, "stop": [""]}
     neutral |= {"response_format": {"type": "text"}, "top_k": -1, "user": "u", "max_tokens": 2.0, "colour": "red"}
+    neutral |= {"top_a": 0, "stop_sequences": []}
     assert server.ask("/v1/chat/completions", {"messages": HELLO, **neutral, **ENDLESS})[0] == 200
     wait_until(lambda: "finish=length ignored=['colour']" in server.log)
 
@@ -181,6 +188,7 @@ def test_neutral_values_are_accepted_and_unknown_fields_are_logged(server):
         ("/v1/completions", b"plain", {"Content-Encoding": "gzip"}, 400),
         ("/v1/completions", None, {}, 405),
         ("/v1/embeddings", b"{}", {}, 404),
+        ("/v1/responses", b"{}", {}, 400),
     ],
 )
 def test_a_bad_request_gets_the_error_shape(server, path, body, headers, status):
@@ -205,8 +213,9 @@ def test_a_stream_is_server_sent_events_with_usage_only_if_asked(server):
     assert len(chunks) == 16 and not any("usage" in chunk for chunk in chunks)
 
 
-def test_api_key_served_name_and_a_model_without_a_template(without_template):
-    with Server(without_template, "--api-key", "secret", "--served-model-name", "org/base", "--threads", 1) as server:
+def test_api_key_served_name_and_a_model_without_a_template(without_template, monkeypatch):
+    monkeypatch.setenv("QRUN_API_KEY", "secret\n")
+    with Server(without_template, "--served-model-name", "org/base", "--threads", 1) as server:
         assert server.ask("/health")[0] == 200
         assert server.ask("/v1/models")[0] == 401
         with pytest.raises(openai.AuthenticationError):

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from qrun import _compiled
-from support.serving import QRUN, qrun
+from support.serving import QRUN, Server, qrun
 
 GREEDY = ("--max-tokens", 12, "--temperature", 0)
 
@@ -29,7 +29,26 @@ def test_chat_remembers_until_it_is_cleared(artifact, engine):
         return engine.generate([{"role": roles[i % 2], "content": turn} for i, turn in enumerate(turns)], 12, 0)
 
     want = [answer("one"), answer("one", answer("one"), "two"), answer("two"), ""]
-    assert stdout_bytes(artifact, "--chat", *GREEDY, typed=b"one\n\ntwo\n/clear\ntwo\n").decode() == "\n".join(want)
+    typed = "one\r\n\ntwo\n/clear\ntwo\n".encode("utf-8-sig")
+    assert stdout_bytes(artifact, "--chat", *GREEDY, typed=typed).decode() == "\n".join(want)
+
+
+def test_chat_refuses_a_line_that_is_not_utf_8(artifact):
+    result = qrun(artifact, "--chat", *GREEDY, input="caf\udce9\n", errors="surrogateescape")
+    assert (result.returncode, result.stdout) == (1, "") and "not valid Unicode near" in result.stderr
+
+
+def test_closed_standard_streams(artifact):
+    closing = ("sh", "-c", 'exec "$@" <&- >&-', "sh", *QRUN)
+    assert subprocess.run([*closing, artifact, "--chat"]).returncode == 0
+    with Server(artifact, "--threads", 1, command=closing) as server:
+        assert server.ask("/v1/completions", {"prompt": "a"})[0] == 200
+
+
+def test_an_unset_shell_variable_does_not_open_the_server(tmp_path):
+    """Both are refused before a port is taken or the artifact is looked for."""
+    assert "--host is empty" in qrun(tmp_path, "--port", 0, "--host", "").stderr
+    assert "QRUN_API_KEY is empty" in qrun(tmp_path, "--port", 0, env=os.environ | {"QRUN_API_KEY": ""}).stderr
 
 
 def test_info(artifact, case):
@@ -79,6 +98,7 @@ def test_bench_fits_its_default_to_the_model_and_takes_a_shape(artifact):
         (("--check", "--gpu-memory-utilization", 90), "--gpu-memory-utilization must be"),
         (("--port", 0, "--max-model-len", 9999), "Use 512 or less"),
         (("--port", 0, "--api-key", ""), "--api-key is empty"),
+        (("--port", 0, "--served-model-name", ""), "--served-model-name is empty"),
         (("--prompt", "a b " * 600), "maximum context length is 512 tokens"),
         (("--prompt", "\udcff"), "not valid Unicode"),
         (("--bench", "--bench-context", 512), "Lower --bench-context"),
@@ -90,7 +110,10 @@ def test_bad_input_gets_a_few_lines(artifact, flags, message):
     assert message in result.stderr and len(result.stderr.splitlines()) < 6
 
 
-def test_a_path_that_holds_nothing_is_not_sent_to_the_compiler(tmp_path):
+def test_a_path_that_holds_nothing_is_not_sent_to_the_compiler(artifact, tmp_path):
+    assert qrun("~no-such-user", "--info").stderr.startswith("qrun: ~no-such-user does not exist")
+    for part in ("manifest.json", "weights"):
+        assert qrun(artifact / part, "--info").stderr.startswith(f"qrun: {artifact / part} is not an artifact")
     (tmp_path / "artifacts").mkdir()
     assert "does not exist" in qrun("artifacts/typo", "--info", cwd=tmp_path).stderr
     assert "is not an artifact" in qrun("artifacts", "--info", cwd=tmp_path).stderr

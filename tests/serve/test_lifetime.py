@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import sys
+import time
 
 import pytest
 
@@ -52,7 +53,11 @@ def test_logits_that_are_not_finite_fail_one_request_and_no_other(server, engine
     for stream in (False, True):
         status, body = server.ask("/v1/completions", LONG | {"prompt": [NAN_AT_ONCE], "stream": stream})
         assert (status, body["error"]["code"]) == (500, "logits_not_finite")
-    *chunks, last = events(open_stream(server, prompt=[NAN_LATER]))
+    stream = open_stream(server, prompt=[NAN_LATER])
+    server.process.send_signal(signal.SIGSTOP)  # so that the fault is read together with the tokens before it
+    time.sleep(0.2)
+    server.process.send_signal(signal.SIGCONT)
+    *chunks, last = events(stream)
     assert last["error"]["code"] == "logits_not_finite"
     assert [chunk["choices"][0]["finish_reason"] for chunk in chunks] == [None] * 5
     reply = server.ask("/v1/completions", LONG | {"max_tokens": 20})[1]["choices"][0]["text"]

@@ -15,7 +15,7 @@ from qrun._text.reply import stop_strings
 MOST_PROMPTS = 1024
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 
-# Fields of OpenAI's, vLLM's and llama.cpp's APIs that would change a reply and that we do not implement,
+# Fields of OpenAI's and other servers' APIs that would change a reply and that we do not implement,
 # each with the values, besides null, that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("n", "best_of", "repetition_penalty", "repeat_penalty", "length_penalty", "typical_p"), (1,)),
@@ -30,11 +30,23 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
     **dict.fromkeys(("json_schema", "allowed_token_ids", "prompt_logprobs", "truncate_prompt_tokens"), ()),
     **dict.fromkeys(("audio", "web_search_options", "moderation", "chat_template", "prompt_embeds"), ()),
-    **dict.fromkeys(("reasoning_effort", "n_predict"), ()),
+    **dict.fromkeys(("top_a", "smoothing_factor", "epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size"), (0,)),
+    **dict.fromkeys(("tfs", "tfs_z", "num_beams"), (1,)),
+    **dict.fromkeys(("logits_processors", "lora"), ([],)),
+    **dict.fromkeys(("structural_tag", "reasoning_effort", "reasoning", "thinking"), ()),
+    "top_n_sigma": (-1, 0),
     "logit_bias": ({}, []),
     "modalities": (["text"],),
     "response_format": ({"type": "text"},),
     "verbosity": ("medium",),
+}
+# Other APIs' names for what we do implement, and ours. Ignoring one would answer another question than was asked.
+OTHER_NAMES = {
+    **dict.fromkeys(("max_new_tokens", "max_output_tokens", "n_predict", "num_predict"), "max_tokens"),
+    "stop_sequences": "stop",
+    "random_seed": "seed",
+    "enable_thinking": "chat_template_kwargs.enable_thinking",
+    "system": "a message with the role system",
 }
 # These never change a reply's text.
 WITHOUT_EFFECT = {
@@ -64,9 +76,8 @@ def read_call(body: bytes, chat: bool, codec: Codec, engine: Ready) -> Call:
     stop_ids = token_ids(fields.pop("stop_token_ids", ()), engine.vocabulary, "stop_token_ids")
     stop_ids += [] if _take(fields, "ignore_eos", bool) else codec.settings.stop_ids
     knobs = [fields.pop(name, None) for name in ("temperature", "top_p", "top_k", "seed")]
-    limits = [
-        whole_number(name, fields.pop(name), 1) for name in ("max_completion_tokens", "max_tokens") if name in fields
-    ]
+    names = [name for name in ("max_completion_tokens", "max_tokens") if name in fields]
+    limits = [whole_number(name, fields.pop(name), 1, 2**31 - 1) for name in names]
     choose_sampling(codec.settings.generation, *knobs)  # refuse bad values before the work of tokenizing
 
     requests = []
@@ -91,6 +102,10 @@ def _parse(body: bytes) -> dict[str, Any]:
 
 
 def _refuse_unsupported(fields: dict[str, Any], chat: bool) -> None:
+    other_route = {"prompt": "messages, or /v1/completions"} if chat else {"messages": "/v1/chat/completions"}
+    for name, ours in (OTHER_NAMES | other_route).items():
+        if fields.pop(name, "") not in ("", []):
+            raise ApiError(400, f"This route does not take {name}. Use {ours}.", name, "unsupported_parameter")
     # Chats never get special tokens beyond their template's, and plain text always gets its BOS.
     for name, neutral in (UNSUPPORTED | {"add_special_tokens": (not chat,)}).items():
         if name not in fields:

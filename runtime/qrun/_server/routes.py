@@ -22,6 +22,10 @@ LARGEST_BODY = 16 << 20
 LONGEST_QUEUE = MOST_PROMPTS  # sequences that may wait beyond those that can run
 SMALL_BODY = 8 << 10  # quicker to read on the event loop than to hand to a thread
 SHUTTING_DOWN = "The server is shutting down."
+UNSUPPORTED_ROUTES = (
+    *("/v1/responses", "/v1/messages", "/v1/messages/count_tokens"),
+    *("/tokenize", "/detokenize", "/tokenizer_info", "/metrics"),
+)
 
 log = logging.getLogger("qrun")
 
@@ -94,6 +98,8 @@ class Routes:
             body = self._model(path.removeprefix("/v1/models/"))
         else:
             known = "/v1/chat/completions, /v1/completions, /v1/models and /health"
+            if path in UNSUPPORTED_ROUTES:
+                raise ApiError(400, f"This server does not support {path}. It has {known}.")
             raise ApiError(404, f"There is no such route. This server has {known}.")
         _check_method(request, "GET", "HEAD")
         record.status = 200
@@ -178,7 +184,12 @@ class Routes:
     async def _next_chunks(self, job: Job, answer: Answer) -> str:
         chunks = []
         for index, token, finish in await job.take():
-            chunks.append(answer.add(index, token, finish))
+            try:
+                chunks.append(answer.add(index, token, finish))
+            except ApiError as error:
+                if not chunks:
+                    raise
+                job.fail(error)  # the tokens that came with it go out first
             if answer.replies[index].finish:
                 self._link.cancel(job.keys[index])
         return "".join(chunks)

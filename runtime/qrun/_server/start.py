@@ -13,7 +13,7 @@ from qrun._server.worker import STOP_SIGNALS, Worker
 def listen(host: str, port: int) -> socket.socket:
     """Take the port before anything slow. Clients that come early wait in its backlog."""
     try:
-        found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
         return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
     except (OSError, UnicodeError) as error:
