@@ -39,6 +39,7 @@ COUNT = click.IntRange(min=1)
         "token_normalize_func": lambda name: name.replace("_", "-"),
     }
 )
+@click.version_option(package_name="qcompile", message="qrun %(version)s")
 @click.argument("artifact")
 @click.option("--prompt", metavar="TEXT", help="Print the reply to TEXT, and nothing else.")
 @click.option("--chat", is_flag=True, help="Chat in the terminal.")

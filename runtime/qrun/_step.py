@@ -10,7 +10,7 @@ Indices = NDArray[np.int32]
 
 # How to choose one token. Temperature 0 takes the best logit, and the lowest id among equals. Otherwise the
 # choice is from softmax(logits / temperature), cut to the ids that have fewer than `top_k` better ones (0: no
-# limit) and less than `top_p` of the whole probability above them. `seed` must differ from draw to draw.
+# limit), and then to those with less than `top_p` of what remains above them. `seed` must differ between draws.
 SAMPLING = np.dtype([("temperature", "<f4"), ("top_p", "<f4"), ("top_k", "<i4"), ("seed", "<u4")])
 NOT_FINITE = -1  # sampled in place of a token when a row's logits hold a NaN or an infinity
 

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 from cpu.rig import INSTRUCTION_SETS, feed, lone_step, make_image, open_device, run
 from qrun._step import NOT_FINITE, SAMPLING
@@ -34,8 +35,16 @@ def probabilities(row, temperature, top_p, top_k):
     """The rule of qrun._step.SAMPLING, word for word."""
     odds = np.exp((row.astype(np.float64) - row.max()) / temperature)
     better = row[None, :] > row[:, None]
-    kept = (better.sum(axis=1) < (top_k or len(row))) & ((better @ odds < top_p * odds.sum()) | (top_p == 1))
+    odds *= better.sum(axis=1) < (top_k or len(row))
+    kept = (better @ odds < top_p * odds.sum()) | (top_p == 1)
     return odds * kept / (odds * kept).sum()
+
+
+def test_the_rule_is_that_of_transformers(logits):
+    from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+    scores = TopPLogitsWarper(0.5)(None, TopKLogitsWarper(5)(None, torch.tensor(logits[[PEAKED]]) / 1.5))
+    np.testing.assert_allclose(probabilities(logits[PEAKED], 1.5, 0.5, 5), scores.softmax(1)[0], atol=1e-6)
 
 
 def test_greedy_takes_the_lowest_id_among_the_best(device, logits):
@@ -55,7 +64,7 @@ def test_logits_that_are_not_finite_are_reported(device, temperature):
         (PEAKED, 0.6, 0.9, 0),
         (PEAKED, 2, 1, 12),
         (PEAKED, 2, 0.3, 500),
-        (PEAKED, 1.5, 0.5, 5),  # top-p counts the whole probability, not what top-k left
+        (PEAKED, 1.5, 0.5, 5),  # top-p counts only what top-k left
         (TIED, 1, 1, 1),
         (TIED, 3, 0.2, 0),
         (NEGATIVE, 1, 1, 5000),

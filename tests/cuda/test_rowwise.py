@@ -67,7 +67,16 @@ def test_greedy_takes_the_first_best_and_reports_bad_logits(rig):
 
 @pytest.mark.parametrize(
     ("temperature", "top_p", "top_k", "kept"),
-    [(1, 1, 0, 7), (2, 1, 3, 3), (1, 0.75, 0, 3), (1, 0.9, 2, 2), (1, 1e-9, 0, 1)],
+    [
+        (1, 1, 0, 7),
+        (2, 1, 3, 3),
+        (1, 0.75, 0, 3),
+        (1, 0.9, 2, 2),
+        (1, 0.75, 3, 2),
+        (1, 1, 50, 7),
+        (1e6, 1, 2, 2),
+        (1, 1e-9, 0, 1),
+    ],
 )
 def test_draws_follow_the_cut_softmax(rig, temperature, top_p, top_k, kept):
     probabilities, draws = np.array([0.1, 0.4, 0.02, 0.25, 0.15, 0.05, 0.03]), 4000
@@ -77,3 +86,10 @@ def test_draws_follow_the_cut_softmax(rig, temperature, top_p, top_k, kept):
         sample(rig, np.tile(np.log(probabilities), (draws, 1)), temperature, top_p, top_k), minlength=7
     )
     assert (np.abs(counts - want * draws) <= 4 * np.sqrt(draws * want * (1 - want))).all()
+
+
+def test_top_k_keeps_ties_together(rig):
+    logits = np.tile([0.0, 1, -1e-3, 0, 1, 0, -5], (400, 1))
+    assert set(sample(rig, logits, 5.0, top_k=1)) == {1, 4}
+    assert set(sample(rig, logits, 5.0, top_k=3)) == {0, 1, 3, 4, 5}
+    assert set(sample(rig, logits, 1e-40)) == {1}

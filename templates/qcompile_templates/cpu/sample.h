@@ -39,17 +39,19 @@ OUTLINE double odds_above(const float *logits, const float *odds, i64 size, floa
     return total;
 }
 
-// The lowest logit that survives top-k and top-p. Bisection finds it with no sort, and keeps ties together.
-static float cut(const float *logits, const float *odds, i64 size, float best, Sampling how) {
+// Zero the odds of every id that has `most` better ones, or `share` of all the odds above it.
+// Bisection finds the lowest logit that survives with no sort, and keeps ties together.
+static void cut(const float *logits, float *odds, i64 size, float best, i64 most, float share) {
     i64 count, dropped = (i64)rank_of(LOWEST) - 1, kept = rank_of(best);
-    double allowed = how.top_p * odds_above(logits, odds, size, -__builtin_inff(), &count);
+    double allowed = share * odds_above(logits, odds, size, -__builtin_inff(), &count);
     while (kept - dropped > 1) {
         i64 middle = dropped + (kept - dropped) / 2;
         double above = odds_above(logits, odds, size, value_of(middle), &count);
-        if ((how.top_k <= 0 || count < how.top_k) && (how.top_p >= 1 || above < allowed)) kept = middle;
+        if (count < most && (share >= 1 || above < allowed)) kept = middle;
         else dropped = middle;
     }
-    return value_of(kept);
+    for (i64 i = 0; i < size; i += LANES)
+        store(odds + i, choose(load(logits + i) >= value_of(kept), load(odds + i), 0.0f));
 }
 
 // One round of SplitMix64, so that consecutive seeds give unrelated draws.
@@ -94,10 +96,8 @@ static int32_t choose_token(float *logits, float *odds, i64 vocabulary, i64 size
         store(odds + i, exponential(gap / how.temperature));
     }
     for (i64 i = vocabulary; i < size; i++) odds[i] = 0;
-    if (how.top_k > 0 || how.top_p < 1) {
-        float lowest = cut(logits, odds, size, best, how);
-        for (i64 i = 0; i < size; i += LANES) store(odds + i, choose(load(logits + i) >= lowest, load(odds + i), 0.0f));
-    }
+    if (how.top_k > 0) cut(logits, odds, size, best, how.top_k, 1);
+    if (how.top_p < 1) cut(logits, odds, size, best, size, how.top_p);
     return draw(odds, size, how.seed);
 }
 
