@@ -60,11 +60,11 @@ def assemble(
     """
     group = scales.group
     if group > codes.columns or (group == codes.columns and group % 32):
-        group = _round_up(codes.columns, ROW_MULTIPLE)
+        group = row_group(codes.columns)
     if group % 16:
         raise unsupported(f"{codes.tensor} has a group size of {group}, not a multiple of 16, which")
     offset: Literal["none", "zero", "min"] = "zero" if zeros else "min" if minimums else "none"
-    outer_group = 0 if factor is None else _round_up(codes.columns, math.lcm(group, ROW_MULTIPLE))
+    outer_group = 0 if factor is None else row_group(codes.columns, group)
     encoding = Encoding(codes.values, codes.bits, group, scales.dtype, offset, outer_group, "f32", codes.table)
     offsets = zeros or minimums
 
@@ -77,8 +77,9 @@ def assemble(
     return Matrix(module.name, codes.rows, codes.columns, encoding, read_rows, order)
 
 
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+def row_group(columns: int, inner: int = 1) -> int:
+    """A group that spans the row, and holds whole groups of `inner` columns."""
+    return columns + -columns % math.lcm(inner, ROW_MULTIPLE)
 
 
 def row_codes(tensor: Tensor, values: Values, bits: int, columns: int | None = None) -> Codes:

@@ -35,7 +35,7 @@ def _mxfp4(module: Module, weight: Tensor, rows: int, columns: int) -> Matrix:
 
 
 def _nvfp4(module: Module, weight: Tensor, rows: int, columns: int) -> Matrix:
-    encoding, factor = Encoding("e2m1", 4, 16, "e4m3", outer_group=_whole_row(columns)), _factor(module)
+    encoding, factor = Encoding("e2m1", 4, 16, "e4m3", outer_group=_parts.row_group(columns)), _factor(module)
 
     def read_rows(start: int, stop: int) -> Block:
         blocks = Blocks(weight, start, stop)
@@ -47,7 +47,7 @@ def _nvfp4(module: Module, weight: Tensor, rows: int, columns: int) -> Matrix:
 
 
 def _fp8(module: Module, weight: Tensor, rows: int, columns: int) -> Matrix:
-    encoding, factor = Encoding("e4m3", 8, _whole_row(columns)), _factor(module)
+    encoding, factor = Encoding("e4m3", 8, _parts.row_group(columns)), _factor(module)
 
     def read_rows(start: int, stop: int) -> Block:
         codes = weight.rows(start, stop)
@@ -61,10 +61,6 @@ def _factor(module: Module) -> NDArray[np.float32]:
     """As [1, 1]. The converter leaves out a factor of 1."""
     stored = _parts.floats(module.take("scale"), 1) if "scale" in module.tensors else np.ones(1, np.float32)
     return stored.reshape(1, 1)
-
-
-def _whole_row(columns: int) -> int:
-    return columns + -columns % _parts.ROW_MULTIPLE
 
 
 def _require_below(weight: Tensor, stored: NDArray[np.uint8], limit: int, what: str) -> None:

@@ -1,19 +1,16 @@
 """llama.cpp's K-quants. A block of 256 weights has a float16 scale, which multiplies a small integer for each group."""
 
-from collections.abc import Callable
-
 import numpy as np
 from numpy.typing import NDArray
 
 from qcompile._containers.gguf_blocks import Blocks, negated, stacked
-from qcompile._formats import Module
+from qcompile._formats import Module, _ggml
+from qcompile._formats._ggml import Fields
 from qcompile._matrix import Matrix
-from qcompile_kernels.encoding import Array, Block, Encoding
+from qcompile_kernels.encoding import Array, Encoding
 
 SUPPORTED = "GGUF Q2_K to Q6_K"
 METHODS = ()
-
-Fields = tuple[Array, Array, Array | None, Array, Array | None]  # those of a Block, after its encoding
 
 
 def _q2(blocks: Blocks) -> Fields:
@@ -57,7 +54,7 @@ def _minimums(blocks: Blocks, start: int) -> Array:
     return negated(blocks.scales(start, "minimums"))  # GGUF subtracts what a Block adds
 
 
-TYPES: dict[str, tuple[Encoding, Callable[[Blocks], Fields]]] = {
+TYPES: _ggml.Types = {
     "Q2_K": (Encoding("int", 2, 16, "u4", "min", 256, "f16"), _q2),
     "Q3_K": (Encoding("int", 3, 16, "i8", "none", 256, "f16"), _q3),
     "Q4_K": (Encoding("int", 4, 32, "i8", "min", 256, "f16"), _q4),
@@ -67,12 +64,4 @@ TYPES: dict[str, tuple[Encoding, Callable[[Blocks], Fields]]] = {
 
 
 def read(module: Module) -> Matrix | None:
-    if "weight" not in module.tensors or module.tensors["weight"].dtype not in TYPES:
-        return None
-    weight = module.take("weight")
-    encoding, unpack = TYPES[weight.dtype]
-
-    def read_rows(start: int, stop: int) -> Block:
-        return Block(encoding, *unpack(Blocks(weight, start, stop)))
-
-    return Matrix(module.name, *weight.matrix_shape(), encoding, read_rows)
+    return _ggml.read(module, TYPES)

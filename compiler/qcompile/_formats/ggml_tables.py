@@ -4,7 +4,6 @@ IQ4 is stored that way. IQ1 to IQ3 choose several weights at once from a codeboo
 But each codebook is made of at most 16 signed values, so these types are widened to a code for each weight.
 """
 
-from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -12,9 +11,10 @@ from numpy.typing import NDArray
 
 from qcompile._containers.gguf_blocks import Blocks, stacked
 from qcompile._errors import CompileError
-from qcompile._formats import Module
+from qcompile._formats import Module, _ggml
+from qcompile._formats._ggml import Fields
 from qcompile._matrix import Matrix
-from qcompile_kernels.encoding import Array, Block, Encoding, Float
+from qcompile_kernels.encoding import Array, Encoding, Float
 
 SUPPORTED = "GGUF IQ1 to IQ4"
 METHODS = ()
@@ -28,47 +28,45 @@ IQ3_S_SIZES = (1, 3, 5, 7, 9, 11, 13, 15)
 _SIGNS = (np.unpackbits(np.arange(256, dtype=np.uint8), bitorder="little") * np.uint8(8)).view("<u8")
 _PARITY_SIGNS = _SIGNS[[bits | bits.bit_count() % 2 << 7 for bits in range(128)]]  # the eighth sign is implied
 
-Fields = tuple[Array, Array, Array | None]  # codes, scales and outer scales
-
 
 def _iq4_nl(blocks: Blocks) -> Fields:
-    return blocks.fields(2, 18, 4, 16), blocks.scales(0), None
+    return blocks.fields(2, 18, 4, 16), blocks.scales(0)
 
 
 def _iq4_xs(blocks: Blocks) -> Fields:
     scales = stacked(blocks.fields(4, 8, 4, 1), blocks.fields(2, 4, 2, 1), 4)
-    return blocks.fields(8, 136, 4, 16), scales.view(np.int8) - 32, blocks.scales(0)
+    return blocks.fields(8, 136, 4, 16), scales.view(np.int8) - 32, None, blocks.scales(0)
 
 
 def _iq3_s(blocks: Blocks) -> Fields:
     entries = _join(blocks.take(2, 66), blocks.fields(66, 74, 1, 1))
     codes = _look_up("IQ3_S", entries, _SIGNS.take(blocks.take(74, 106)))
-    return codes, _odd(blocks.fields(106, 110, 4, 1)), blocks.scales(0)
+    return codes, _odd(blocks.fields(106, 110, 4, 1)), None, blocks.scales(0)
 
 
 def _iq3_xxs(blocks: Blocks) -> Fields:
     words = blocks.take(66, 98, "<u4")
     codes = _look_up("IQ3_XXS", blocks.take(2, 66), _PARITY_SIGNS.take(_four(words, 7)))
-    return codes, _odd(words >> 28), _divided(blocks.scales(0), 4)
+    return codes, _odd(words >> 28), None, _divided(blocks.scales(0), 4)
 
 
 def _iq2_s(blocks: Blocks) -> Fields:
     entries = _join(blocks.take(2, 34), blocks.fields(66, 74, 2, 1))
     codes = _look_up("IQ2_S", entries, _SIGNS.take(blocks.take(34, 66)))
-    return codes, _odd(blocks.fields(74, 82, 4, 1)), _divided(blocks.scales(0), 8)
+    return codes, _odd(blocks.fields(74, 82, 4, 1)), None, _divided(blocks.scales(0), 8)
 
 
 def _iq2_xs(blocks: Blocks) -> Fields:
     words = blocks.take(2, 66, "<u2")
     codes = _look_up("IQ2_XS", words & 511, _PARITY_SIGNS.take(words >> 9))
-    return codes, _odd(blocks.fields(66, 74, 4, 1)), _divided(blocks.scales(0), 8)
+    return codes, _odd(blocks.fields(66, 74, 4, 1)), None, _divided(blocks.scales(0), 8)
 
 
 def _iq2_xxs(blocks: Blocks) -> Fields:
     pairs = blocks.take(2, 66, "<u4")
     entries, words = pairs[:, ::2].copy().view(np.uint8), pairs[:, 1::2]
     codes = _look_up("IQ2_XXS", entries, _PARITY_SIGNS.take(_four(words, 7)))
-    return codes, _odd(words >> 28), _divided(blocks.scales(0), 8)
+    return codes, _odd(words >> 28), None, _divided(blocks.scales(0), 8)
 
 
 def _iq1_m(blocks: Blocks) -> Fields:
@@ -76,14 +74,14 @@ def _iq1_m(blocks: Blocks) -> Fields:
     outer = np.asarray(sum(words[:, i::4] >> 12 << 4 * i for i in range(4))).view("<f2")
     blocks.tensor.require_finite(outer, "f16", "scales")
     codes = _look_up("IQ1_M", _join(blocks.take(0, 32), blocks.fields(32, 48, 4, 1)))
-    return codes, _odd(_four(words, 3)), _divided(outer, 8)
+    return codes, _odd(_four(words, 3)), None, _divided(outer, 8)
 
 
 def _iq1_s(blocks: Blocks) -> Fields:
     words = blocks.take(34, 50, "<u2")
     high = _four(words, 3).view("<u4") | (words >> 15).astype("<u4") * 0x08080808
     codes = _look_up("IQ1_S", _join(blocks.take(2, 34), high.view(np.uint8)))
-    return codes, _odd(words >> 12 & 7), _divided(blocks.scales(0), 8)
+    return codes, _odd(words >> 12 & 7), None, _divided(blocks.scales(0), 8)
 
 
 def _join(low: Array, high: Array) -> Array:
@@ -133,7 +131,7 @@ def _widened(sizes: tuple[int, ...], group: int, outer: Float = "f32") -> Encodi
     return Encoding("table", 4, group, "i8", outer_group=256, outer=outer, table=(*sizes, *(-size for size in sizes)))
 
 
-TYPES: dict[str, tuple[Encoding, Callable[[Blocks], Fields]]] = {
+TYPES: _ggml.Types = {
     "IQ1_S": (_widened(IQ1_IQ2_SIZES, 32), _iq1_s),
     "IQ1_M": (_widened(IQ1_IQ2_SIZES, 16), _iq1_m),
     "IQ2_XXS": (_widened(IQ1_IQ2_SIZES, 32), _iq2_xxs),
@@ -147,13 +145,4 @@ TYPES: dict[str, tuple[Encoding, Callable[[Blocks], Fields]]] = {
 
 
 def read(module: Module) -> Matrix | None:
-    if "weight" not in module.tensors or module.tensors["weight"].dtype not in TYPES:
-        return None
-    weight = module.take("weight")
-    encoding, unpack = TYPES[weight.dtype]
-
-    def read_rows(start: int, stop: int) -> Block:
-        codes, scales, outer_scales = unpack(Blocks(weight, start, stop))
-        return Block(encoding, codes, scales, outer_scales=outer_scales)
-
-    return Matrix(module.name, *weight.matrix_shape(), encoding, read_rows)
+    return _ggml.read(module, TYPES)

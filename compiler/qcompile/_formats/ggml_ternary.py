@@ -5,9 +5,10 @@ from collections.abc import Callable
 import numpy as np
 
 from qcompile._containers.gguf_blocks import Blocks, negated
-from qcompile._formats import Module
+from qcompile._formats import Module, _ggml
+from qcompile._formats._ggml import Fields
 from qcompile._matrix import Matrix
-from qcompile_kernels.encoding import Array, Block, Encoding
+from qcompile_kernels.encoding import Array, Encoding
 
 SUPPORTED = "GGUF TQ1_0, TQ2_0, Q1_0 and Q2_0"
 METHODS = ()
@@ -35,25 +36,19 @@ def _q2(blocks: Blocks) -> tuple[Array, Array]:
     return blocks.fields(2, 18, 2, 1), blocks.scales(0)
 
 
-# The weights in a block, and how to get digits and scales such that a weight is (digit - 1) * scale.
-TYPES: dict[str, tuple[int, Callable[[Blocks], tuple[Array, Array]]]] = {
-    "TQ1_0": (256, _tq1),
-    "TQ2_0": (256, _tq2),
-    "Q1_0": (128, _q1),
-    "Q2_0": (64, _q2),
-}
+def _type(group: int, read_digits: Callable[[Blocks], tuple[Array, Array]]) -> _ggml.Type:
+    """`read_digits` gives digits and scales such that a weight is (digit - 1) * scale."""
+
+    def unpack(blocks: Blocks) -> Fields:
+        digits, scales = read_digits(blocks)
+        digits ^= 3  # these levels run from -1 to 2 and int2's from -2 to 1, so both factors change sign
+        return digits, negated(scales)
+
+    return Encoding("int", 2, group, "f16"), unpack
+
+
+TYPES = {"TQ1_0": _type(256, _tq1), "TQ2_0": _type(256, _tq2), "Q1_0": _type(128, _q1), "Q2_0": _type(64, _q2)}
 
 
 def read(module: Module) -> Matrix | None:
-    if "weight" not in module.tensors or module.tensors["weight"].dtype not in TYPES:
-        return None
-    weight = module.take("weight")
-    group, unpack = TYPES[weight.dtype]
-    encoding = Encoding("int", 2, group, "f16")
-
-    def read_rows(start: int, stop: int) -> Block:
-        digits, scales = unpack(Blocks(weight, start, stop))
-        digits ^= 3  # these levels run from -1 to 2 and int2's from -2 to 1, so both factors change sign
-        return Block(encoding, digits, negated(scales))
-
-    return Matrix(module.name, *weight.matrix_shape(), encoding, read_rows)
+    return _ggml.read(module, TYPES)
