@@ -13,7 +13,6 @@ from qcompile import _architectures, _formats, _overrides, _quantize
 from qcompile._architectures import wrappers
 from qcompile._architectures.builder import Builder, Weights
 from qcompile._containers import Contents, gguf, onnx, safetensors
-from qcompile._errors import CompileError
 from qcompile._graph import Graph
 from qcompile._json import Settings, read_json
 from qcompile._locate import Location, locate, locate_tokenizer
@@ -58,8 +57,6 @@ def load(
     Matrices stay on disk, except that a stored head is compared with the embedding when the config ties them.
     So a NaN among their weights or scales is a CompileError from `Matrix.read`, not from here.
     """
-    if quantize is not None and quantize not in _quantize.BITS:
-        raise CompileError(f"--quantize {quantize} is not supported. Use int8 or int4.")
     overrides = _overrides.parse(hf_overrides)
     template = None if chat_template is None else templates.given(chat_template)
     if tokenizer is not None and os.fspath(tokenizer) == os.fspath(model):

@@ -65,6 +65,7 @@ class Settings:
 
     def __init__(self, values: Mapping[str, Any], origin: str) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
+        self.nulls = values.keys() - self.values.keys()  # for the few keys where null means "none"
         self.origin = origin
 
     def __contains__(self, key: str) -> bool:

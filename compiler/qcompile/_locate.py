@@ -41,8 +41,7 @@ def locate(
     typed = os.fspath(model)
     if not typed or "\0" in typed:
         raise CompileError(f"No model was named. {ACCEPTED}")
-    # Links are not followed: a file in the Hugging Face cache has its siblings only where the link is.
-    path = Path(os.path.abspath(os.path.expanduser(typed)))
+    path = _absolute(typed)
     if os.path.lexists(path):
         if revision is not None:
             raise CompileError(f"--revision is for Hugging Face ids, and {typed} is a local path. Leave it out.")
@@ -68,7 +67,7 @@ def locate_tokenizer(given: str | Path, borrowing: ExitStack | None = None) -> L
     typed, accepted = os.fspath(given), "Pass a folder, a tokenizer.json or tokenizer.model, or a Hugging Face id."
     if not typed or "\0" in typed:
         raise CompileError(f"--tokenizer names nothing. {accepted}")
-    path = Path(os.path.abspath(os.path.expanduser(typed)))
+    path = _absolute(typed)
     if os.path.lexists(path):
         if path.name in (CONFIG, "tokenizer_config.json"):
             path = path.parent
@@ -128,6 +127,11 @@ def no_model(names: Collection[str], where: str) -> CompileError:
     if CONFIG in names:
         return CompileError(f"{where} has a {CONFIG} but no safetensors or GGUF weights. Download every file.")
     return CompileError(f"{where} holds no model: it has no {CONFIG} and no GGUF file. {ACCEPTED}")
+
+
+def _absolute(typed: str) -> Path:
+    """Links are not followed: a file in the Hugging Face cache has its siblings only where the link is."""
+    return Path(os.path.abspath(os.path.expanduser(typed)))
 
 
 def _local(path: Path) -> Location:

@@ -1,5 +1,6 @@
 """The compiler, in a straight line."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -58,7 +59,7 @@ class Options:
             )
         return Options(
             targets=_targets.parse(target),
-            output=None if output is None else Path(output).expanduser(),
+            output=None if output is None else Path(os.path.expanduser(output)),
             dtype=_dtypes.parse(str(dtype).lower().removeprefix("torch.")),
             quantize=cast(Quantize, quantize),
             revision=revision,

@@ -9,6 +9,7 @@ import numpy as np
 from qcompile import _formats
 from qcompile._architectures import wrappers
 from qcompile._architectures.builder import Weights
+from qcompile._architectures.decoder import HEAD, TABLE
 from qcompile._containers import Contents
 from qcompile._containers.tensor import FLOATS, Tensor
 from qcompile._errors import CompileError
@@ -44,6 +45,8 @@ class StoredWeights(Weights):
         self.notes = _formats.check_method(contents.quantization)
         self._contents, self._quick = contents, quick
         renamed = wrappers.usual_names(contents.tensors, contents.config.origin)
+        if contents.config.flag("tie_word_embeddings"):
+            renamed |= _head_as_table({name: renamed.get(name, name) for name in contents.tensors})
         self._tensors = {renamed.get(name, name): tensor for name, tensor in contents.tensors.items()}
         self._renamed = {usual: name for name, usual in renamed.items()}
         self._modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -57,10 +60,10 @@ class StoredWeights(Weights):
         self.stored: dict[str, Stored] = {}
 
     def has(self, name: str, expected: bool) -> bool:
-        return name in self._tensors or name in self._modules
+        return name in self._tensors or self._has_matrix(name)
 
     def shape(self, module: str) -> tuple[int, int] | None:
-        if module not in self._modules:
+        if not self._has_matrix(module):
             return None
         matrix = self._read(module)
         return matrix.rows, matrix.columns
@@ -116,9 +119,12 @@ class StoredWeights(Weights):
             )
         return ignored
 
+    def _has_matrix(self, module: str) -> bool:
+        return bool(self._modules.get(module, {}).keys() - {"bias"})
+
     def _read(self, name: str) -> Matrix:
         if name not in self._matrices:
-            if not self._modules.get(name, {}).keys() - {"bias"}:
+            if not self._has_matrix(name):
                 raise self._missing(f"{name}.weight")
             # A quantizer's settings know the module by its stored name.
             part = next(iter(self._modules[name]))
@@ -138,3 +144,11 @@ class StoredWeights(Weights):
             f"The tensor {name} is missing from {where}. "
             "Download the model again, and check that the config comes from the same model."
         )
+
+
+def _head_as_table(usual: dict[str, str]) -> dict[str, str]:
+    """Of two tied names, safetensors' save_model keeps the first in the alphabet, which is the head's."""
+    if any(name.startswith(f"{TABLE}.") for name in usual.values()):
+        return {}
+    parts = {stored: name.removeprefix(HEAD) for stored, name in usual.items() if name.startswith(f"{HEAD}.")}
+    return {stored: TABLE + part for stored, part in parts.items() if part != ".bias"}

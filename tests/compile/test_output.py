@@ -120,3 +120,9 @@ def test_a_killed_build_is_cleared_away_and_a_running_one_is_not(tmp_path):
         _staging.check_space(tmp_path / "out", 1)
         assert not abandoned.exists()
     assert (tmp_path / "out" / "file").read_text() == "kept"
+
+
+def test_a_tilde_that_names_no_user_is_a_plain_name(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    qcompile.compile(tiny.path, target="cpu", output="~no such user")
+    Artifact(tmp_path / "~no such user").verify()

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_model
 
 from qcompile._checkpoint import Weights, describe, load
 from qcompile._errors import CompileError
@@ -13,7 +14,7 @@ from qcompile._reference import evaluate
 from qcompile_kernels.encoding import Block, Encoding
 from support import checkpoints
 from support.checkpoints import LLAMA3_ROPE, relative_errors
-from support.editing import assert_matches, assert_refused, edit_json, edit_tensors, matrices
+from support.editing import assert_matches, assert_refused, edit_json, edit_tensors, matrices, outcome
 
 LINEAR_ROPE = {"rope_type": "linear", "rope_theta": 300.0, "factor": 4.0}
 MODELS = [
@@ -92,6 +93,53 @@ def test_tensors_outrank_the_config_with_a_note(tmp_path, claim):
     case = checkpoints.safetensors(tmp_path)
     edit_json(tmp_path / "config.json", **claim)
     assert assert_matches(case).notes
+
+
+def test_head_counts_that_could_be_wrong_either_way(tmp_path):
+    case = checkpoints.safetensors(tmp_path)
+    edit_json(tmp_path / "config.json", "head_dim", num_attention_heads=8)
+    assert_refused(tmp_path, "num_attention_heads (8)", "head_dim")
+    edit_json(tmp_path / "config.json", num_attention_heads=4, num_key_value_heads=4)
+    assert assert_matches(case).notes
+    edit_json(tmp_path / "config.json", num_key_value_heads=1, head_dim=32)
+    assert assert_matches(case).notes
+
+
+def test_tied_weights_saved_under_the_name_of_the_head(tmp_path):
+    case = checkpoints.safetensors(tmp_path, dtype="float32", tie_word_embeddings=True)
+    before = outcome(load(tmp_path))
+    save_model(case.model, tmp_path / "model.safetensors")
+    assert "model.embed_tokens.weight" not in load_file(tmp_path / "model.safetensors")
+    assert outcome(assert_matches(case)) == before
+    assert_refused(tmp_path, "embed_tokens.weight is missing", hf_overrides={"tie_word_embeddings": False})
+
+
+def test_a_tied_head_keeps_its_bias(tmp_path):
+    case = checkpoints.safetensors(tmp_path, tie_word_embeddings=True)
+    bias = torch.linspace(-3, 3, 320)
+    edit_tensors(tmp_path, {"lm_head.bias": bias})
+    case.logits = case.logits + bias.numpy()
+    assert_matches(case)
+
+
+def test_a_class_renamed_by_sharded_training(tmp_path):
+    case = checkpoints.safetensors(tmp_path, "qwen2")
+    edit_json(tmp_path / "config.json", architectures=["FSDPQwen2ForCausalLM"])
+    assert_matches(case)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"use_sliding_window": True, "sliding_window": 48, "max_window_layers": 0},
+        {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 500.0}},
+    ],
+)
+def test_the_override_that_a_refusal_offers_is_exact(tmp_path, config):
+    case = checkpoints.safetensors(tmp_path, "qwen2", **config)
+    with pytest.raises(CompileError, match="--hf-overrides") as caught:
+        load(tmp_path)
+    assert_matches(case, hf_overrides=str(caught.value).split("'")[-2])
 
 
 def test_biases_that_the_config_denies_are_used(tmp_path):

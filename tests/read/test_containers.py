@@ -130,7 +130,6 @@ def test_paths_that_are_no_model(tmp_path):
     assert_refused(tmp_path / "emtpy", "does not exist", f"Did you mean {tmp_path / 'empty'}?")
     assert_refused(tmp_path / "empty", "holds no model")
     assert_refused(tmp_path / "empty", "--revision", revision="main")
-    assert_refused(tmp_path / "empty", "int3", "int8 or int4", quantize="int3")
     assert_refused(tmp_path / "notes.txt", "not a GGUF file")
     assert_refused(tmp_path / "dangling.gguf", "link")
     assert_refused(tmp_path / "pipe", "not a regular file")

@@ -255,6 +255,11 @@ def test_only_quantized_activations_get_a_note(tmp_path):
     assert any("activations, to int8" in note for note in load(tmp_path).notes)
 
 
+@pytest.mark.parametrize(("scheme", "noted"), [(schemes.bnb_int8(), True), (schemes.bnb(), False)])
+def test_only_the_int8_of_bitsandbytes_quantizes_activations(tmp_path, scheme, noted):
+    assert any("activations" in note for note in load(quantized(tmp_path, scheme).path).notes) == noted
+
+
 def test_block_fp8_with_the_default_block_size(tmp_path):
     case = quantized(tmp_path, schemes.fp8())
     edit_quantization(tmp_path, weight_block_size=None)

@@ -3,6 +3,7 @@
 import io
 import json
 
+import jinja2
 import numpy as np
 import pytest
 from tokenizers import Tokenizer
@@ -218,6 +219,21 @@ def test_add_bos_token(tmp_path, architecture, options, prefix):
     checkpoints.safetensors(tmp_path, architecture)
     edit_json(tmp_path / "tokenizer_config.json", **options)
     assert load(tmp_path).text.prefix_ids == prefix
+
+
+def test_a_null_bos_token_is_not_taken_from_the_config(tmp_path):
+    from transformers import AutoTokenizer
+
+    checkpoints.safetensors(tmp_path, "qwen2")
+    edit_json(tmp_path / "tokenizer_config.json", bos_token=None, chat_template="{{ bos_token }}|{{ eos_token }}")
+    text = load(tmp_path).text
+    wanted = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template([{"role": "user"}], tokenize=False)
+    assert jinja2.Template(text.chat_templates["default"]).render(text.special_tokens) == wanted == "|<|im_end|>"
+
+
+def test_stop_strings_that_are_not_applied_get_a_note(folder):
+    edit_json(folder / "generation_config.json", stop_strings=["User:"], presence_penalty=0.0)
+    assert load(folder).notes == ["These settings of generation_config.json are not applied: stop_strings."]
 
 
 def test_generation_defaults(folder):

@@ -34,8 +34,9 @@ def architectures() -> list[Architecture]:
 def find(config: Settings) -> Architecture:
     """Where the config gives both a model type and classes, both must fit."""
     model_type, classes = config.text("model_type", ""), config.items("architectures", str, [])
+    plain = [name.removeprefix("FSDP").lower() for name in classes]  # sharded training renames the class
     for known in architectures():
-        class_fits = known.CLASS.lower() in map(str.lower, classes)
+        class_fits = known.CLASS.lower() in plain
         if (model_type == known.MODEL_TYPE and (class_fits or not classes)) or (class_fits and not model_type):
             return known
     listed = ", ".join(f"{known.MODEL_TYPE} ({known.CLASS})" for known in architectures())

@@ -44,10 +44,13 @@ def decoder(
     hidden = model.size("hidden_size", (TABLE, COLUMNS), (f"{first}.self_attn.q_proj", COLUMNS))
     vocabulary = model.size("vocab_size", (TABLE, ROWS), (HEAD, ROWS))
     inner = model.size("intermediate_size", (f"{first}.mlp.up_proj", ROWS), (f"{first}.mlp.down_proj", COLUMNS))
-    heads, kv_heads, head_size = _heads(model, f"{first}.self_attn", hidden, default_head_size)
+    heads, kv_heads, head_size = _heads(model, f"{first}.self_attn", hidden, default_head_size, head_norms)
     frequencies, gain = rope.read(model, head_size)
     if 0 < window < model.context:  # one as long as the context hides nothing
-        raise config.unsupported(f"a sliding_window of {window} tokens", "full attention in every layer")
+        raise CompileError(
+            f"{config.origin}: a sliding_window of {window} tokens is not supported. A context of that length "
+            f"""gives the same answers: pass --hf-overrides '{{"max_position_embeddings": {window}}}'."""
+        )
     scale = gain**2 * head_size**-0.5  # the whole head is rotated, so the rope's gain can move to the scores
 
     table = model.weights.matrix(TABLE, vocabulary, hidden)
@@ -100,7 +103,9 @@ def _refuse_options(config: Settings) -> None:
             raise config.unsupported(f"the layer type {kind!r}", "full attention in every layer")
 
 
-def _heads(model: Builder, attention: str, hidden: int, default_size: int | None) -> tuple[int, int, int]:
+def _heads(
+    model: Builder, attention: str, hidden: int, default_size: int | None, head_norms: bool
+) -> tuple[int, int, int]:
     config = model.config
     heads = config.integer("num_attention_heads", 32)
     if "head_dim" in config:  # the tensors show only its product with the head count, so they cannot overrule it
@@ -112,6 +117,14 @@ def _heads(model: Builder, attention: str, hidden: int, default_size: int | None
         model.weights.matrix(f"{attention}.q_proj", heads * head_size, hidden)  # a wrong head size is reported here
     pairs = (f"{attention}.k_proj", ROWS), (f"{attention}.v_proj", ROWS)
     kv_heads = model.size("num_key_value_heads", *pairs, unit=head_size, default=heads)
+    # Unless something else shows the head size, a wrong count of query heads looks just like this. But a config that
+    # gives equal counts has most likely left out the grouping.
+    stated, sized = config.integer("num_key_value_heads", heads), head_norms or "head_dim" in config
+    if stated not in (kv_heads, heads) and not (sized or "rotary_dim" in config):
+        raise CompileError(
+            f"{config.origin}: num_attention_heads ({heads}) and num_key_value_heads ({stated}) do not fit "
+            f"{attention}.k_proj, and either could be the wrong one. Correct it, or state head_dim."
+        )
     if heads % kv_heads or head_size % 2:
         raise CompileError(
             f"{config.origin}: {heads} query heads of size {head_size} cannot share {kv_heads} key heads. The size "

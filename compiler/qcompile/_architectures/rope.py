@@ -53,6 +53,11 @@ def read(model: Builder, head_size: int) -> Rope:
             result *= 1 - slowed + slowed / factor
             gain = _yarn_gain(model, rope, factor)
             _stretch(model, round(original * factor))
+        case "dynamic" if "alpha" not in rope:
+            raise CompileError(
+                f"{config.origin}: the rope type 'dynamic' is not supported. It changes nothing within "
+                """max_position_embeddings, so pass --hf-overrides '{"rope_scaling": null}'."""
+            )
         case other:
             raise config.unsupported(f"the rope type {other[:60]!r}", "a default, linear, llama3 or yarn rope")
     if kind != "yarn" and (rope.number("attention_factor", 1), rope.number("attn_factor", 1)) != (1, 1):

@@ -52,7 +52,7 @@ def activations_note(kinds: set[str]) -> list[str]:
         return []
     return [
         f"The checkpoint also quantizes activations, to {' and '.join(sorted(kinds))}. That step is left out: its "
-        "exact weights multiply 16-bit activations on a GPU, and float32 ones or int8 blocks of 32 on the cpu."
+        "exact weights multiply 16-bit activations on a GPU, and float32 ones or small int8 blocks on the cpu."
     ]
 
 

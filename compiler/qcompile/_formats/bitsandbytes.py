@@ -7,7 +7,7 @@ import numpy as np
 
 from qcompile._containers.tensor import FLOATS, Tensor
 from qcompile._errors import CompileError
-from qcompile._formats import Module, _bits, _parts, unsupported
+from qcompile._formats import Module, _bits, _parts, _settings, unsupported
 from qcompile._json import MAX_SIZE, Settings
 from qcompile._matrix import Matrix
 from qcompile_kernels.encoding import STORAGE, Array, Block, Encoding, widen
@@ -16,6 +16,11 @@ SUPPORTED = "bitsandbytes NF4, FP4 and int8"
 METHODS = ("bitsandbytes", "bitsandbytes_4bit", "bitsandbytes_8bit")
 STATES = ("weight.quant_state.bitsandbytes__nf4", "weight.quant_state.bitsandbytes__fp4")
 MAX_STATE_BYTES = 1 << 16
+
+
+def check(settings: Settings) -> list[str]:
+    is_int8 = settings.flag("load_in_8bit") or settings.text("quant_method").lower().endswith("8bit")
+    return _settings.activations_note({"int8"} if is_int8 else set())
 
 
 def read(module: Module) -> Matrix | None:

@@ -15,6 +15,7 @@ from qrun._artifact import TextSettings
 OPTIONS, SPECIAL, GENERATION = "tokenizer_config.json", "special_tokens_map.json", "generation_config.json"
 # Generation settings that would change a reply and are not carried over, and the value at which each does nothing.
 UNAPPLIED = {"repetition_penalty": 1, "min_p": 0, "no_repeat_ngram_size": 0, "num_beams": 1, "suppress_tokens": []}
+UNAPPLIED |= {"presence_penalty": 0, "frequency_penalty": 0, "typical_p": 1, "stop_strings": [], "bad_words_ids": []}
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,9 @@ def read(source: Path, model: Companions, config: Settings, vocabulary: int, tem
     made, generation = loaded.tokenizer, model.generation
     notes = [*loaded.notes, *_check_size(made, vocabulary, path), *_compare(made, model.tokens)]
     for name in ("bos_token", "eos_token"):
-        if name not in special and (ids := _ids(config, f"{name}_id")) and (token := made.id_to_token(ids[0])):
+        # Qwen's configs have a bos_token_id although its tokenizer has none, and templates test for one.
+        unstated = name not in special and name not in options.nulls
+        if unstated and (ids := _ids(config, f"{name}_id")) and (token := made.id_to_token(ids[0])):
             special[name] = token
     special = loaded.implied | special
     chat = {"default": template} if template else templates.read(path.parent, options) or model.templates
