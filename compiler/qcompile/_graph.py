@@ -1,15 +1,15 @@
 """A model as a list of coarse operations. It names no format and no target."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qcompile._matrix import Matrix
+from qcompile_kernels.activation import Activation
 
 Vector = NDArray[np.float32]
-Activation = Literal["silu"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Value:
 class Embed:
     output: Value
     table: Matrix
+    scale: float = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +53,8 @@ class Rope:
     source: Value
     head_size: int
     frequencies: Vector
+    gain: float = 1.0  # multiplies the elements that turn
+    long_frequencies: Vector | None = None  # used instead at every position of a sequence past `Graph.long_rope`
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,16 +67,151 @@ class Attention:
     value: Value
     head_size: int
     scale: float
+    window: int = 0  # if set, a token sees this many: itself and those just before it
+    cap: float = 0.0  # if set, a scaled score s becomes cap * tanh(s / cap)
+    sinks: Vector | None = None  # for each head, one more score in the softmax, whose value is zero
+    gate: Value | None = None  # if set, the result is multiplied by sigmoid(gate)
+
+
+@dataclass(frozen=True, eq=False)
+class Latent:
+    """Causal attention whose heads all make their keys and values from one vector for each token.
+
+    A query head is `plain` elements and then `turned` ones. The compressed row is `rank` elements, whose RMS norm is
+    the latent, and then the `turned` elements that end every head's key. Neighbours 2i and 2i + 1 of those turn by
+    position * frequencies[i], and are multiplied by `gain`. Head h's key starts with key_up[h].T @ latent, and its
+    value is value_up[h] @ latent.
+    """
+
+    heads: int
+    norm: Vector
+    epsilon: float
+    key_up: Matrix  # [heads * rank, plain], unquantized
+    value_up: Matrix  # [heads * value_size, rank], unquantized
+    frequencies: Vector
+    gain: float
+    scale: float
+
+    @property
+    def rank(self) -> int:
+        return len(self.norm)
+
+    @property
+    def plain(self) -> int:
+        return self.key_up.columns
+
+    @property
+    def turned(self) -> int:
+        return 2 * len(self.frequencies)
+
+    @property
+    def value_size(self) -> int:
+        return self.value_up.rows // self.heads
+
+
+@dataclass(frozen=True, eq=False)
+class LatentAttention:
+    output: Value
+    query: Value
+    compressed: Value
+    latent: Latent
+
+    @property
+    def inner(self) -> Value:
+        """Stands for what the absorbed form holds in 16 bits: latents, keys, and queries before and after key_up."""
+        return Value(f"{self.output.name}.latent", self.compressed.width)
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule:
+    """Gated DeltaNet. The mixed row is all queries, then keys, then values.
+
+    Each of its channels goes through a causal convolution and silu. Query and key heads are then multiplied by
+    rsqrt(sum of squares + 1e-6), and queries also by key_size ** -0.5. Each value head has a state S[key, value]:
+
+        S *= exp(-rates[h] * softplus(decay[h] + decay_bias[h]))
+        S += outer(k, sigmoid(beta[h]) * (v - k @ S))
+        result = rms_norm(q @ S) * norm * silu(gate)
+    """
+
+    key_heads: int
+    key_size: int
+    convolution: Vector  # [channels, taps]; the last tap multiplies the token itself
+    rates: Vector
+    decay_bias: Vector
+    norm: Vector
+    epsilon: float
+    tiled: bool = False  # value head h has key head h % key_heads, instead of neighbours sharing one
+
+    @property
+    def value_heads(self) -> int:
+        return len(self.rates)
+
+    @property
+    def value_size(self) -> int:
+        return len(self.norm)
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaNet:
+    output: Value
+    mixed: Value
+    gate: Value
+    beta: Value
+    decay: Value
+    rule: DeltaRule
 
 
 @dataclass(frozen=True, eq=False)
 class Gate:
-    """activation(gate) * up"""
-
     output: Value
     gate: Value
     up: Value
     activation: Activation
+
+
+@dataclass(frozen=True, eq=False)
+class Routing:
+    """How a router's logits choose experts. Among equals, the lowest index wins."""
+
+    chosen: int
+    score: Literal["softmax", "sigmoid"]
+    normalize: bool  # a chosen expert's weight is its score, and with this divided by (their sum + 1e-20)
+    scale: float = 1.0  # multiplies the weights last
+    bias: Vector | None = None  # added to the scores for choosing groups and experts, but not for weighting
+    groups: int = 1  # of neighbouring experts
+    kept_groups: int = 1  # experts come only from the best groups
+    group_best: int = 1  # a group is rated by the sum of its best this many: 1 or 2
+
+
+class Affine(NamedTuple):
+    weight: Matrix
+    bias: Vector | None = None
+
+
+class Expert(NamedTuple):
+    gate: Affine
+    up: Affine
+    down: Affine
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """The weighted sum of the chosen experts, which all have one size, plus shared * sigmoid(shared_gate)."""
+
+    output: Value
+    source: Value
+    logits: Value  # one for each expert
+    routing: Routing
+    experts: tuple[Expert, ...]
+    activation: Activation
+    shared: Value | None = None
+    shared_gate: Value | None = None  # one wide; without it, `shared` is added whole
+
+    @property
+    def inner(self) -> Value:
+        """Stands for what the down projections read."""
+        return Value(f"{self.output.name}.inner", self.experts[0].down.weight.columns)
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +223,7 @@ class Add:
     update: Value
 
 
-Operation = Embed | Norm | Linear | Rope | Attention | Gate | Add
+Operation = Embed | Norm | Linear | Rope | Attention | LatentAttention | DeltaNet | Gate | Experts | Add
 
 
 @dataclass(frozen=True)
@@ -93,3 +231,18 @@ class Graph:
     architecture: str
     operations: tuple[Operation, ...]  # in order; the last one writes the logits
     context: int  # the length that the model was trained for
+    logit_cap: float = 0.0  # if set, a logit x becomes cap * tanh(x / cap)
+    long_rope: int = 0  # if set, sequences of more tokens than this take their ropes' long frequencies
+
+
+def matrices_of(operation: Operation) -> list[Matrix]:
+    match operation:
+        case Embed():
+            return [operation.table]
+        case Linear():
+            return [operation.weight]
+        case LatentAttention():
+            return [operation.latent.key_up, operation.latent.value_up]
+        case Experts():
+            return [part.weight for expert in operation.experts for part in expert]
+    return []

@@ -21,6 +21,7 @@ class Matrix:
     encoding: Encoding
     read: Callable[[int, int], Block]  # any rows start:stop; safe to call from several threads
     order: NDArray[np.int32] | None = None  # if set, column j of what `read` gives multiplies input order[j]
+    parent: "Matrix | None" = None  # the stored matrix that this one is made from, for the report
 
     @property
     def kind(self) -> tuple[Encoding, int, bytes | None]:
@@ -50,6 +51,36 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
 
     name = "+".join(m.name for m in matrices)
     return Matrix(name, sum(m.rows for m in matrices), first.columns, first.encoding, read, first.order)
+
+
+def pick(matrix: Matrix, name: str, rows: range | NDArray[np.int64]) -> Matrix:
+    """Some rows of a matrix, in this order. Reading is quick if neighbours in `rows` lie near each other."""
+    indices = np.asarray(rows)
+
+    def read(start: int, stop: int) -> Block:
+        wanted = indices[start:stop]
+        low = int(wanted.min())
+        block = matrix.read(low, int(wanted.max()) + 1)
+        return block if isinstance(rows, range) and rows.step == 1 else block[wanted - low]
+
+    return Matrix(name, len(indices), matrix.columns, matrix.encoding, read, matrix.order, matrix.parent or matrix)
+
+
+def spaced(matrices: Sequence[Matrix], name: str, stride: int) -> Matrix:
+    """Matrix i from row i * stride, with zero rows between. Their orders are left to the caller."""
+    first = matrices[0]
+    assert all((m.encoding, m.rows, m.columns) == (first.encoding, first.rows, first.columns) for m in matrices)
+
+    def read(start: int, stop: int) -> Block:
+        blocks = []
+        for index in range(start // stride, -(-stop // stride)):
+            low, high = max(start - index * stride, 0), min(stop - index * stride, stride)
+            top = min(low, first.rows - 1)  # padding needs a real row to take its form from
+            block = matrices[index].read(top, min(high, first.rows)).padded(high - top, first.columns)
+            blocks.append(block[low - top :])
+        return Block.join(blocks)
+
+    return Matrix(name, len(matrices) * stride, first.columns, first.encoding, read)
 
 
 def interleave(first: Matrix, second: Matrix, run: int) -> Matrix:

@@ -6,11 +6,13 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from qcompile._graph import Activation, Vector
+from qcompile._graph import DeltaRule, Latent, Routing, Vector
 from qcompile._matrix import Matrix
+from qcompile_kernels.activation import Activation
 from qcompile_kernels.encoding import Float
 
 GATE_RUN = 8  # a gated matrix alternates this many gate rows with as many up rows
+BANK_ROWS = 32  # each expert of a bank starts on a multiple of this, which suits every layout
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Edge:
     Only an edge that a projection reads may have a 16-bit type, and only on a GPU.
     """
 
-    role: str  # "residual", "normed", "qkv", "attended", "gate_up", "hidden", "permuted", "logits"
+    role: str  # such as "residual", "normed" or "hidden"; targets know only "logits"
     width: int
     dtype: Float = "f32"
     rows: Literal["tokens", "outputs"] = "tokens"  # a row for every token, or only for those that need logits
@@ -38,6 +40,7 @@ class Scaling:
 class EmbedStage:
     output: Edge
     table: Matrix
+    scale: float = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +50,23 @@ class NormStage:
     output: Edge
     source: Edge
     scaling: Scaling
+
+
+@dataclass(frozen=True, eq=False)
+class NormAddStage:
+    """output += norm(source). Both are float32."""
+
+    output: Edge
+    source: Edge
+    scaling: Scaling
+
+
+@dataclass(frozen=True, eq=False)
+class CapStage:
+    """output = cap * tanh(output / cap), on the logits."""
+
+    output: Edge
+    cap: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +84,7 @@ class ProjectStage:
 
     store:  output[column : column + weight.rows] = y
     add:    output += y
-    gate:   output = activation(gate rows of y) * up rows of y, interleaved by GATE_RUN (the bias too)
+    gate:   output = activation(gate rows of y, up rows of y), interleaved by GATE_RUN (the bias too)
     """
 
     output: Edge
@@ -87,7 +107,10 @@ class GateStage:
 
 @dataclass(frozen=True, eq=False)
 class AttendStage:
-    """The source holds all queries, then keys, then values. Norm the heads, rotate, cache, and attend."""
+    """The source holds all queries, then keys, values and any gates. Norm the heads, rotate, cache, and attend.
+
+    The options are those of the graph's Rope and Attention. All windows of a model have one size.
+    """
 
     output: Edge
     source: Edge
@@ -95,10 +118,92 @@ class AttendStage:
     kv_heads: int
     head_size: int
     scale: float
-    frequencies: Vector  # as in the graph's Rope
+    frequencies: Vector
     query_scaling: Scaling | None
     key_scaling: Scaling | None
     cache_dtype: Float
+    gain: float = 1.0
+    long_frequencies: Vector | None = None
+    window: int = 0
+    cap: float = 0.0
+    sinks: Vector | None = None
+    gated: bool = False
 
 
-Stage = EmbedStage | NormStage | PermuteStage | ProjectStage | GateStage | AttendStage
+@dataclass(frozen=True, eq=False)
+class LatentStage:
+    """The source holds all queries, then the compressed row. Only the latent and the turned key are cached.
+
+    The two matrices are f16 or bf16 here, and on a GPU they have the cache's type.
+    """
+
+    output: Edge
+    source: Edge
+    latent: Latent
+    cache_dtype: Float
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaStage:
+    """The source holds the mixed row, then gate, beta and decay. A sequence's state is float32."""
+
+    output: Edge
+    source: Edge
+    rule: DeltaRule
+
+
+@dataclass(frozen=True, eq=False)
+class Bank:
+    """One projection of all the experts that have it in one encoding. `epilogue` and `column` are a ProjectStage's."""
+
+    experts: tuple[int, ...]
+    weight: Matrix  # experts[i] starts at row i * stride; it has no `order`
+    rows: int  # of one expert; zero rows follow, up to the stride
+    bias: Vector | None  # for every row of `weight`
+    orders: NDArray[np.int32] | None  # [len(experts), columns]: each one's act-order, as in a PermuteStage
+    epilogue: Literal["store", "gate"]
+    column: int = 0
+
+    @property
+    def stride(self) -> int:
+        return self.weight.rows // len(self.experts)
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertsStage:
+    """Route, run the chosen experts, and add their weighted sum and the shared expert's result to the output.
+
+    Nearly every checkpoint has one bank in `first`, with the gate epilogue, one in `down`, and no orders. Otherwise
+    experts of different encodings are in different banks. If any gate and up cannot fuse, all of `first` store
+    instead, gates at column 0 and ups at column `inner.width`, and the activation is a pass of its own.
+    """
+
+    output: Edge
+    source: Edge
+    logits: Edge  # the router's, and then the shared expert's gate if `shared_gated`
+    routing: Routing
+    first: tuple[Bank, ...]
+    inner: Edge  # the width and type of what `down` reads; its rows, one for each choice, are the target's affair
+    down: tuple[Bank, ...]
+    activation: Activation
+    shared: Edge | None = None  # float32
+    shared_gated: bool = False
+
+    @property
+    def count(self) -> int:
+        return self.logits.width - self.shared_gated
+
+
+Stage = (
+    EmbedStage
+    | NormStage
+    | NormAddStage
+    | CapStage
+    | PermuteStage
+    | ProjectStage
+    | GateStage
+    | AttendStage
+    | LatentStage
+    | DeltaStage
+    | ExpertsStage
+)

@@ -3,9 +3,16 @@
 import json
 from typing import Literal, NamedTuple
 
-# Sizes of the step at hand. The last two split its attention: tokens of sequences that bring at most
-# `Plan.short_limit` of them, and runs of up to `Plan.tile_tokens` tokens from the other sequences.
-Count = Literal["tokens", "outputs", "sequences", "short_tokens", "tiles"]
+# Sizes of the step at hand. A GPU splits it at `Plan.short_limit` tokens to a sequence. Attention has the short
+# sequences' tokens, and runs of up to `Plan.tile_tokens` from the long ones. Recurrent layers have a span for each
+# sequence, and the long ones' chunks.
+Count = Literal["tokens", "outputs", "sequences", "short_tokens", "tiles", "short_spans", "long_spans", "chunks"]
+
+# The self-test imposes its reference's experts, so that a near-tie cannot fail it. While the int32 in buffer REPLAYING
+# is not zero, a token at position p uses row p of buffer REPLAY. There each router in turn has `chosen` int32 experts
+# to use, room for the `chosen` that it would have taken, and room for its float32 logits.
+REPLAYING, REPLAY = "replaying", "replay"
+REPLAY_ROWS = 128
 
 
 class Argument(NamedTuple):
@@ -15,23 +22,25 @@ class Argument(NamedTuple):
     buffer      the address of buffer `name`, plus `value` bytes
     tensor_map  a description of 16-bit buffer `name` for the copy engine, in boxes of `value` rows
     cache       the address of the pages of layer `value` in cache group `name`
+    state       the address of the seats of recurrent layer `value`
     input       the address of the step's array `name`
     count       the Count `name`, as an int32
     int, float  `value`, in 32 bits
     null        a null pointer
     """
 
-    kind: Literal["weight", "buffer", "tensor_map", "cache", "input", "count", "int", "float", "null"]
+    kind: Literal["weight", "buffer", "tensor_map", "cache", "state", "input", "count", "int", "float", "null"]
     name: str = ""
     value: int | float = 0
 
 
 class Extent(NamedTuple):
-    """A grid dimension: `size`, times ceil(`by` / `per`) if it follows a count."""
+    """A grid dimension: `size`, times ceil(`by` / `per`) if it follows a count, and then `plus`."""
 
     size: int = 1
     by: Count | None = None
     per: int = 1
+    plus: int = 0
 
 
 class Condition(NamedTuple):
@@ -60,14 +69,33 @@ class Buffer(NamedTuple):
 
     row_bytes: int
     rows: Literal["tokens", "outputs"] | int
+    times: int = 1  # multiplies `rows`
+    plus: int = 0  # more rows, after that
+
+    def row_count(self, tokens: int, outputs: int) -> int:
+        rows = self.rows if isinstance(self.rows, int) else tokens if self.rows == "tokens" else outputs
+        return rows * self.times + self.plus
 
 
 class CacheGroup(NamedTuple):
-    """Layers that share a page table. Each layer has its own pool of pages."""
+    """Layers that share a page table. Each layer has its own pool of pages.
+
+    Every plan has the group "kv", perhaps with no layers. Layers with a sliding window are in the group "window".
+    """
 
     page_tokens: int
     page_bytes: tuple[int, ...]  # for each layer
     dtype: str
+    window: int = 0  # how many entries a token attends to, its own included
+
+
+class Router(NamedTuple):
+    experts: int
+    chosen: int
+
+    @property
+    def replay_bytes(self) -> int:
+        return 4 * (2 * self.chosen + self.experts)
 
 
 class Plan(NamedTuple):
@@ -82,6 +110,9 @@ class Plan(NamedTuple):
     short_limit: int = 0
     tile_tokens: int = 0
     rank: int = 0
+    state_bytes: tuple[int, ...] = ()  # of one seat, for each recurrent layer; position 0 ignores what a seat holds
+    routers: tuple[Router, ...] = ()
+    long_rope: int = 0  # if set, a sequence of more tokens than this takes the long rope, at all its positions
 
     def to_json(self) -> str:
         fields = self._asdict()
@@ -110,4 +141,5 @@ class Plan(NamedTuple):
             )
             for name, launches in fields["programs"].items()
         }
-        return Plan(**fields | {"capabilities": tuple(fields["capabilities"])})
+        fields["routers"] = tuple(Router(*router) for router in fields["routers"])
+        return Plan(**fields | {name: tuple(fields[name]) for name in ("capabilities", "state_bytes")})

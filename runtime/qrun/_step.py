@@ -1,6 +1,6 @@
 """One step of work, and the interface of a device that runs it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -13,6 +13,10 @@ Indices = NDArray[np.int32]
 # limit), and then to those with less than `top_p` of what remains above them. `seed` must differ between draws.
 SAMPLING = np.dtype([("temperature", "<f4"), ("top_p", "<f4"), ("top_k", "<i4"), ("seed", "<u4")])
 NOT_FINITE = -1  # sampled in place of a token when a row's logits hold a NaN or an infinity
+
+
+def _unused() -> Indices:
+    return np.empty(0, np.int32)
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,13 @@ class Step:
     output_rows: Indices  # [outputs]: the tokens that need logits; may be empty
     sampling: NDArray[np.void]  # [outputs] of SAMPLING
     pages: Indices  # the page tables, end to end
+    # The rest are empty unless the plan needs them. The "window" group's tables leave out the pages that no token of
+    # the step sees, so an entry of `window_page_starts`, where page 0 would be, may lie before its table.
+    window_slots: Indices = field(default_factory=_unused)
+    window_page_starts: Indices = field(default_factory=_unused)
+    window_pages: Indices = field(default_factory=_unused)
+    seats: Indices = field(default_factory=_unused)  # [sequences]: which recurrent state is each one's
+    long_ropes: Indices = field(default_factory=_unused)  # [tokens]: 1 where the sequence takes the long rope
 
 
 @dataclass(frozen=True)

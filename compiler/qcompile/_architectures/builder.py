@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 
 from qcompile import _graph
-from qcompile._graph import Activation, Operation, Value, Vector
+from qcompile._graph import Operation, Value, Vector
 from qcompile._json import Settings
 from qcompile._matrix import Matrix
+from qcompile_kernels.activation import Activation
 
 ROWS, COLUMNS = 0, 1
 

@@ -59,7 +59,7 @@ class Program:
             # Kernels read the step's inputs before they wait, so the first must follow the upload in full.
             key = launch.kernel, launch.grid, self._overlap and kernel.overlaps and index > 0
             if key not in configs:
-                grid = [size * (-(-counts[by] // per) if by else 1) for size, by, per in launch.grid]
+                grid = [size * (-(-counts[by] // per) if by else 1) + plus for size, by, per, plus in launch.grid]
                 configs[key] = self._driver.configure(kernel, [*grid, 1, 1][:3], key[2])
             self._driver.launch(self._functions[launch.kernel], configs[key], ctypes.addressof(parameters))
 

@@ -1,0 +1,42 @@
+"""Stages to CUDA launches."""
+
+from collections.abc import Sequence
+
+from qcompile import _stages
+from qcompile._stages import Stage
+from qcompile._targets.cuda import attention, projection, rowwise
+from qcompile._targets.cuda.program import Program
+from qcompile._targets.lowered import Lowered
+from qcompile_kernels.cuda.projection import DECODE_TOKENS
+
+_NOTES = (
+    f"Steps of up to {DECODE_TOKENS} tokens multiply the exact integer codes and scale each group's sum in float32.",
+    "Larger steps, and unquantized matrices of another type, round each weight to the activations' type in registers.",
+)
+
+
+def lower(stages: Sequence[Stage], target: str = "sm90") -> Lowered:
+    program = Program(target)
+    for stage in stages:
+        _add(program, stage)
+    rowwise.sample(program, stages[-1].output)
+    sources = [kernel.source for kernel in program.kernels.values()]
+    return Lowered("cuda", program.weights.packed, sources, program.plan, (*_NOTES, *program.notes))
+
+
+def _add(program: Program, stage: Stage) -> None:
+    match stage:
+        case _stages.EmbedStage():
+            rowwise.embed(program, stage)
+        case _stages.NormStage():
+            rowwise.norm(program, stage)
+        case _stages.PermuteStage():
+            rowwise.permute(program, stage)
+        case _stages.ProjectStage():
+            projection.project(program, stage)
+        case _stages.GateStage():
+            rowwise.gate(program, stage)
+        case _stages.AttendStage():
+            attention.attend(program, stage)
+        case _:
+            raise NotImplementedError(type(stage).__name__)

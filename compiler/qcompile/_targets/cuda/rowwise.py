@@ -1,0 +1,55 @@
+"""Launches of the stages that work on one row at a time."""
+
+import numpy as np
+
+from qcompile._stages import (
+    Edge,
+    EmbedStage,
+    GateStage,
+    NormStage,
+    PermuteStage,
+)
+from qcompile._targets.cuda.program import NULL, Program, step_input
+from qcompile_kernels.cuda import rowwise
+from qrun._plan import Argument, Condition, Extent
+
+
+def embed(program: Program, stage: EmbedStage) -> None:
+    arguments = [
+        program.matrix(stage.table),
+        step_input("tokens"),
+        Argument("buffer", "sampled"),
+        program.edge(stage.output),
+    ]
+    program.launch(rowwise.embed(stage.table.encoding, stage.output.width), arguments, [Extent(by="tokens")])
+
+
+def norm(program: Program, stage: NormStage) -> None:
+    output = stage.output
+    rows = NULL if output.rows == stage.source.rows else step_input("output_rows")
+    arguments = [*program.scaling(stage.scaling), rows, program.edge(stage.source)]
+    kernel = rowwise.norm(output.width, output.dtype)
+    for to in program.operands(output):
+        program.launch(kernel, [*arguments, to.buffer, to.lane_order], [Extent(by=output.rows)], to.when)
+
+
+def permute(program: Program, stage: PermuteStage) -> None:
+    output, order = stage.output, program.weights.table("order", stage.order.astype(np.int32))
+    for read, to in zip(program.operands(stage.source), program.operands(output), strict=True):
+        kernel, blocks = rowwise.permute(output.width, decode=to.lane_order.value == 1)
+        grid = [Extent(by=output.rows), Extent(blocks)]
+        program.launch(kernel, [order, read.buffer, to.buffer, to.lane_order], grid, to.when)
+
+
+def gate(program: Program, stage: GateStage) -> None:
+    output = stage.output
+    kernel = rowwise.gate(output.width, output.dtype, stage.activation)
+    grid = [Extent(by=output.rows), Extent(-(-output.width // kernel.threads))]
+    for to in program.operands(output):
+        program.launch(kernel, [program.edge(stage.source), to.buffer, to.lane_order], grid, to.when)
+
+
+def sample(program: Program, logits: Edge) -> None:
+    program.vocabulary = logits.width
+    arguments = [step_input("sampling"), program.edge(logits), Argument("buffer", "sampled")]
+    program.launch(rowwise.sample(logits.width), arguments, [Extent(by="outputs")], Condition("outputs", 1))
