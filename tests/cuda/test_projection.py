@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from emulator.rig import Boxes, from_bits, to_bits
+from qcompile_kernels.activation import ClampedSwiglu
 from qcompile_kernels.build import build
 from qcompile_kernels.cuda import projection, rowwise
 from qcompile_kernels.cuda.layout import Layout, pitch
@@ -34,14 +35,15 @@ ENCODINGS = [
     Encoding("table", 4, 32, "f16", table=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)),
     Encoding("table", 4, 64, "f32", table=tuple(np.tan(np.linspace(-0.8, 0.9, 16, dtype=np.float32)).tolist())),
 ]
+ACTIVATIONS = ["silu", "gelu_tanh", ClampedSwiglu(1.5, 1.702)]
 ROUNDING = {"f16": 2**-11, "bf16": 2**-8}
 LANE_ORDER = np.arange(32).reshape(4, 4, 2).transpose(1, 0, 2).ravel()  # its own inverse
 
 
-def shape(encoding, operand, rows=41, columns=321, epilogue="store", biased=False):
+def shape(encoding, operand, rows=41, columns=321, epilogue="store", biased=False, activation="silu"):
     gated = epilogue == "gate"
     width, dtype = (rows // 2, operand) if gated else (rows, "f32")
-    return Projection(rows, columns, encoding, operand, biased, epilogue, "silu", pitch(width), dtype)
+    return Projection(rows, columns, encoding, operand, biased, epilogue, activation, pitch(width), dtype)
 
 
 CASES = [
@@ -63,12 +65,27 @@ CASES = [
         (GemmTile(128, 2, 2), 131),
     )
 ]
+CASES += [
+    (shape(ENCODINGS[3], "f16", 48, epilogue="gate", biased=True, activation=activation), tile, tokens)
+    for activation in ACTIVATIONS[1:]
+    for tile, tokens in ((GemvTile(8, 2, 2), 5), (GemmTile(64, 1, 1), 20))
+]
 
 
 @pytest.fixture(scope="module")
 def rig(make_rig):
     embeds = [rowwise.embed(encoding, 321) for encoding in ENCODINGS]
-    return make_rig([projection.kernel(p, tile) for p, tile, _ in CASES] + embeds)
+    gates = [rowwise.gate(100, "bf16", activation) for activation in ACTIVATIONS]
+    return make_rig([projection.kernel(p, tile) for p, tile, _ in CASES] + embeds + gates)
+
+
+def activate(activation, gate, up):
+    if activation == "silu":
+        return gate / (1 + np.exp(-gate)) * up
+    if activation == "gelu_tanh":
+        return gate / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) * up
+    gate, up = np.minimum(gate, activation.limit), np.clip(up, -activation.limit, activation.limit)
+    return gate / (1 + np.exp(-activation.slope * gate)) * (up + 1)
 
 
 def exact_levels(encoding):
@@ -98,7 +115,7 @@ def test_product(rig, p, tile, tokens):
     want = from_bits(source, p.operand)[:, : p.columns] @ weights.T + bias[: p.rows]
     if gated:
         gate, up = want.reshape(tokens, -1, 2, 8).transpose(2, 0, 1, 3).reshape(2, tokens, -1)
-        want = gate / (1 + np.exp(-gate)) * up
+        want = activate(p.activation, gate, up)
         output, before = (from_bits(reorder(a) if decode else a, p.operand) for a in (output, before))
     elif p.epilogue == "add":
         want += before[:tokens, : p.rows]
@@ -107,6 +124,17 @@ def test_product(rig, p, tile, tokens):
     tolerance = 1e-5 if exact else 2 * ROUNDING[p.operand]
     assert np.abs(output[:tokens, :width] - want).max() < tolerance * np.abs(want).max()
     assert np.array_equal(output[tokens:], before[tokens:]) and np.array_equal(output[:, width:], before[:, width:])
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_activations_take_extremes_and_keep_nan(rig, activation):
+    source = np.zeros((1, 256), np.float32)
+    source[0, :200] = np.random.default_rng(0).standard_normal(200) * 3
+    source[0, [0, 1, 2, 103, 104, 105]] = 300, -300, np.nan, 300, -300, np.nan
+    output = np.zeros((1, 128), np.uint16)
+    rig.launch(rowwise.gate(100, "bf16", activation), [1], source, output, 0)
+    want = activate(activation, *source[0, :200].astype(np.float64).reshape(2, 100))
+    np.testing.assert_allclose(from_bits(output, "bf16")[0, :100], want, rtol=ROUNDING["bf16"], atol=1e-12)
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS, ids=str)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
+from qcompile_kernels.activation import Activation
 from qcompile_kernels.cuda.kernel import Unbuilt, from_template
 from qcompile_kernels.cuda.layout import CHUNK_COLUMNS, STRIP_ROWS, Layout, pitch
 from qcompile_kernels.encoding import Encoding, Float
@@ -22,7 +23,7 @@ class Projection:
     operand: Float
     biased: bool
     epilogue: Literal["store", "add", "gate"]
-    activation: Literal["silu"]
+    activation: Activation
     output_pitch: int
     output_dtype: Float
 
