@@ -6,7 +6,18 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from qcompile._errors import CompileError
-from qcompile._graph import Attention, Embed, Gate, Graph, Linear, Value
+from qcompile._graph import (
+    Attention,
+    DeltaNet,
+    Embed,
+    Experts,
+    Gate,
+    Graph,
+    LatentAttention,
+    Linear,
+    Value,
+    matrices_of,
+)
 from qcompile._matrix import Matrix
 from qcompile_kernels.encoding import Float, Scale
 
@@ -16,6 +27,12 @@ F16_SMALLEST_PEAK = 2.0**-10  # below this, most of a tensor's numbers are subno
 
 _SPELLINGS: dict[str, Float | None] = {"auto": None, "bf16": "bf16", "bfloat16": "bf16"}
 _SPELLINGS |= dict.fromkeys(("fp16", "f16", "float16", "half"), "f16")
+_ROLES: dict[type, str] = {
+    Attention: "attention output",
+    LatentAttention: "attention output",
+    DeltaNet: "recurrent output",
+    Gate: "gated activations",
+}
 
 Peaks = Mapping[Value | Matrix, float]  # the largest magnitude that the reference met in each
 
@@ -66,27 +83,40 @@ def resolve(
     edges: dict[Value, Float] = {}
     attentions = [operation for operation in graph.operations if isinstance(operation, Attention)]
     cached = [value for attention in attentions for value in (attention.key, attention.value)]
+    latents = [operation.inner for operation in graph.operations if isinstance(operation, LatentAttention)]
+    cached += latents
+    if any(isinstance(operation, DeltaNet) for operation in graph.operations):
+        choices.append(Choice("recurrent state", "f32", "it sums over the whole sequence"))
     if target == "cpu":
         reason = "the cpu target computes in f32 or from int8 blocks"
         choices.append(Choice("projection inputs", "f32", reason + (", whatever --dtype says" if requested else "")))
     else:
         cached += [attention.query for attention in attentions]
-        for (role, stored), linears in _projections(graph).items():
-            sources = [linear.source for linear in linears]
+        for (role, stored), sources in _projections(graph).items():
+            matrices = [matrix for readers in sources.values() for matrix in readers]
             # Weights are converted to their input's type, so they must fit it too.
-            weights = [linear.weight for linear in linears if linear.weight.encoding.values != "f16"]
+            weights = [matrix for matrix in matrices if matrix.encoding.values != "f16"]
             dtype, reason, repaired = _choose(requested, stored, [*sources, *weights], peaks, "bf16")
             edges |= dict.fromkeys(sources, dtype)
-            reason += _consequences(dtype, linears, declared)
+            reason += _consequences(dtype, matrices, declared)
             choices.append(Choice(f"{role} ({stored} weights)", dtype, reason, repaired))
     cache, reason, repaired = _choose(requested, None, cached, peaks, "f32" if target == "cpu" else "bf16")
-    return Dtypes(edges, cache, [*choices, Choice("key and value cache", cache, reason, repaired)])
+    choices.append(Choice("latent cache" if latents else "key and value cache", cache, reason, repaired))
+    if latents:
+        reason = "unpacked to 16 bits, because the absorbed form multiplies along the axis that has no groups"
+        choices.append(Choice("kv_b_proj", absorbed_type(cache), reason))
+    return Dtypes(edges, cache, choices)
+
+
+def absorbed_type(cache: Float) -> Float:
+    """Of latent attention's two matrices."""
+    return "f16" if cache == "f16" else "bf16"
 
 
 def _stored_types(graph: Graph, declared: Float | None) -> list[Choice]:
     """Nothing is converted while it is packed. This says so for the types that a config is often wrong about."""
     tables = [operation.table for operation in graph.operations if isinstance(operation, Embed)]
-    weights = [operation.weight for operation in graph.operations if isinstance(operation, Linear)]
+    weights = [matrix for op in graph.operations if not isinstance(op, Embed) for matrix in matrices_of(op)]
 
     def kept(dtype: Scale) -> str:
         differs = declared and dtype in ("f16", "bf16") and dtype != declared
@@ -101,26 +131,33 @@ def _stored_types(graph: Graph, declared: Float | None) -> list[Choice]:
     return choices
 
 
-def _consequences(dtype: Float, linears: Sequence[Linear], declared: Float | None) -> str:
-    others = sorted({linear.weight.encoding.dense_type or dtype for linear in linears} - {dtype})
+def _consequences(dtype: Float, matrices: Sequence[Matrix], declared: Float | None) -> str:
+    others = sorted({matrix.encoding.dense_type or dtype for matrix in matrices} - {dtype})
     rounded = f"; the {' and '.join(others)} weights are converted to {dtype} in registers" if others else ""
     return rounded + (f"; the config declares {declared}" if declared not in (None, dtype) else "")
 
 
-def _projections(graph: Graph) -> dict[tuple[str, str], list[Linear]]:
+def _projections(graph: Graph) -> dict[tuple[str, str], dict[Value, list[Matrix]]]:
     """Grouped by what they read. All layers take their group's type, since each variant costs a set of kernels."""
-    readers: dict[Value, list[Linear]] = defaultdict(list)
+    readers: dict[Value, list[Matrix]] = defaultdict(list)
+    roles: dict[Value, str] = {}
     for operation in graph.operations:
+        roles[operation.output] = _ROLES.get(type(operation), "normed activations")
         if isinstance(operation, Linear):
-            readers[operation.source].append(operation)
-    groups: dict[tuple[str, str], list[Linear]] = defaultdict(list)
-    for operation in graph.operations:
-        if linears := readers.get(operation.output):
-            roles: dict[type, str] = {Attention: "attention output", Gate: "gated activations"}
-            role = "head input" if graph.operations[-1] in linears else roles.get(type(operation), "normed activations")
-            kinds = {linear.weight.encoding.values for linear in linears}
+            readers[operation.source].append(operation.weight)
+            if operation is graph.operations[-1]:
+                roles[operation.source] = "head input"
+        elif isinstance(operation, Experts):
+            roles[operation.inner] = "experts' gated activations"
+            for gate, up, down in operation.experts:
+                readers[operation.source] += gate.weight, up.weight
+                readers[operation.inner].append(down.weight)
+    groups: dict[tuple[str, str], dict[Value, list[Matrix]]] = defaultdict(dict)
+    for value, role in roles.items():
+        if weights := readers.get(value):
+            kinds = {weight.encoding.values for weight in weights}
             stored = next((kind for kind in ("bf16", "f16", "f32") if kind in kinds), "quantized")
-            groups[role, stored] += linears
+            groups[role, stored][value] = weights
     return groups
 
 

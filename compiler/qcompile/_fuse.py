@@ -7,22 +7,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from qcompile._dtypes import Dtypes
+from qcompile import _banks, _graph, _stages
+from qcompile._dtypes import Dtypes, absorbed_type
 from qcompile._errors import CompileError
-from qcompile._graph import Add, Attention, Embed, Gate, Graph, Linear, Norm, Operation, Rope, Value, Vector
-from qcompile._matrix import Matrix, interleave, stack
-from qcompile._stages import (
-    GATE_RUN,
-    AttendStage,
-    Edge,
-    EmbedStage,
-    GateStage,
-    NormStage,
-    PermuteStage,
-    ProjectStage,
-    Scaling,
-    Stage,
-)
+from qcompile._graph import Affine, Graph, Linear, Norm, Operation, Rope, Value, Vector
+from qcompile._matrix import Matrix, narrowed, stack
+from qcompile._stages import Edge, ProjectStage, Scaling, Stage
 
 _Kind = TypeVar("_Kind", bound=Operation)
 
@@ -34,6 +24,8 @@ def fuse(graph: Graph, dtypes: Dtypes | None = None) -> list[Stage]:
         fuser.visit(operation)
     for left_over in fuser.waiting:
         raise _unsupported(left_over, "no stage uses it")
+    if graph.logit_cap:
+        fuser.stages.append(_stages.CapStage(fuser.stages[-1].output, graph.logit_cap))
     return fuser.stages
 
 
@@ -42,7 +34,7 @@ def _unsupported(value: Value, why: str) -> CompileError:
 
 
 class _Fuser:
-    """Projections, ropes and head norms wait until the operation that ends their stage claims them."""
+    """Projections, ropes, their norms and experts wait until the operation that ends their stage claims them."""
 
     def __init__(self, graph: Graph, dtypes: Dtypes) -> None:
         self.dtypes = dtypes
@@ -54,17 +46,23 @@ class _Fuser:
 
     def visit(self, operation: Operation) -> None:
         match operation:
-            case Embed():
+            case _graph.Embed():
                 if operation.table.order is not None:
                     raise _unsupported(operation.output, "an embedding cannot have act-order")
-                self.stages.append(EmbedStage(self.write(operation.output, "residual"), operation.table))
+                output = self.write(operation.output, "residual")
+                self.stages.append(_stages.EmbedStage(output, operation.table, operation.scale))
             case Norm() if operation.source not in self.waiting:
-                self.norm(operation)
-            case Attention():
+                source = self.read(operation.source)
+                self.stages.append(_stages.NormStage(self.write(operation.output, "normed"), source, _whole(operation)))
+            case _graph.Attention():
                 self.attention(operation)
-            case Gate():
+            case _graph.LatentAttention():
+                self.latent_attention(operation)
+            case _graph.DeltaNet():
+                self.delta_net(operation)
+            case _graph.Gate():
                 self.gate(operation)
-            case Add():
+            case _graph.Add():
                 self.add(operation)
             case Linear() if operation is self.head:
                 source = self.read(operation.source)
@@ -81,6 +79,10 @@ class _Fuser:
         return edge
 
     def read(self, value: Value) -> Edge:
+        if isinstance(self.waiting.get(value), Norm):  # between the two halves of a low-rank projection
+            norm = self.claim(value, Norm)
+            source = self.gather("reduced", norm.source)
+            self.stages.append(_stages.NormStage(self.write(value, "renormed"), source, _whole(norm)))
         for edge, held in self.held.items():
             if held == value:
                 return edge
@@ -94,7 +96,7 @@ class _Fuser:
         edge, contents = replace(source, role="permuted"), (value, weight.order.tobytes())
         if self.permuted.get(edge) != contents:
             self.permuted[edge] = contents
-            self.stages.append(PermuteStage(edge, source, weight.order))
+            self.stages.append(_stages.PermuteStage(edge, source, weight.order))
         return edge
 
     def claim(self, value: Value, kind: type[_Kind]) -> _Kind:
@@ -103,11 +105,11 @@ class _Fuser:
             raise _unsupported(value, f"it must come from a {kind.__name__} that feeds nothing else")
         return operation
 
-    def norm(self, norm: Norm) -> None:
-        if len(norm.weight) != norm.source.width:
-            raise _unsupported(norm.output, "only queries and keys are normed by head")
-        source = self.read(norm.source)
-        self.stages.append(NormStage(self.write(norm.output, "normed"), source, Scaling(norm.weight, norm.epsilon)))
+    def gather(self, role: str, *values: Value) -> Edge:
+        """Project these values, side by side."""
+        edge = Edge(role, sum(value.width for value in values))
+        self.store([self.claim(value, Linear) for value in values], edge)
+        return edge
 
     def store(self, linears: Sequence[Linear], output: Edge) -> None:
         """Side by side in `output`. Neighbours that can share a kernel become one matrix."""
@@ -119,7 +121,7 @@ class _Fuser:
             self.stages.append(ProjectStage(output, self.operand(source, weight), weight, bias, "store", column))
             column += weight.rows
 
-    def rotated(self, value: Value, head_size: int) -> tuple[Linear, Scaling | None, Vector]:
+    def rotated(self, value: Value, head_size: int) -> tuple[Value, Scaling | None, Rope]:
         """What makes a query or a key: a projection, perhaps a norm of each head, and a rope."""
         rope, scaling = self.claim(value, Rope), None
         if rope.head_size != head_size:
@@ -130,53 +132,100 @@ class _Fuser:
             if len(norm.weight) != head_size:
                 raise _unsupported(value, "its norm is not one head wide")
             value, scaling = norm.source, Scaling(norm.weight, norm.epsilon)
-        return self.claim(value, Linear), scaling, rope.frequencies
+        return value, scaling, rope
 
-    def attention(self, attention: Attention) -> None:
+    def attention(self, attention: _graph.Attention) -> None:
         size = attention.head_size
-        query, query_scaling, frequencies = self.rotated(attention.query, size)
-        key, key_scaling, key_frequencies = self.rotated(attention.key, size)
-        if not np.array_equal(frequencies, key_frequencies):
+        query, query_scaling, rope = self.rotated(attention.query, size)
+        key, key_scaling, key_rope = self.rotated(attention.key, size)
+        if _turning(rope) != _turning(key_rope):
             raise _unsupported(attention.output, "its queries and keys have different ropes")
-        linears = [query, key, self.claim(attention.value, Linear)]
-        source = Edge("qkv", sum(linear.output.width for linear in linears))
-        self.store(linears, source)
+        source = self.gather("qkv", query, key, attention.value, *filter(None, [attention.gate]))
         self.stages.append(
-            AttendStage(
+            _stages.AttendStage(
                 output=self.write(attention.output, "attended"),
                 source=source,
-                heads=query.output.width // size,
-                kv_heads=key.output.width // size,
+                heads=query.width // size,
+                kv_heads=key.width // size,
                 head_size=size,
                 scale=attention.scale,
-                frequencies=frequencies,
+                frequencies=rope.frequencies,
                 query_scaling=query_scaling,
                 key_scaling=key_scaling,
                 cache_dtype=self.dtypes.cache,
+                gain=rope.gain,
+                long_frequencies=rope.long_frequencies,
+                window=attention.window,
+                cap=attention.cap,
+                sinks=attention.sinks,
+                gated=attention.gate is not None,
             )
         )
 
-    def gate(self, operation: Gate) -> None:
+    def latent_attention(self, attention: _graph.LatentAttention) -> None:
+        source, cache = self.gather("qkv", attention.query, attention.compressed), self.dtypes.cache
+        key_up, value_up = (narrowed(up, absorbed_type(cache)) for up in _graph.matrices_of(attention))
+        latent = replace(attention.latent, key_up=key_up, value_up=value_up)
+        self.stages.append(_stages.LatentStage(self.write(attention.output, "attended"), source, latent, cache))
+
+    def delta_net(self, net: _graph.DeltaNet) -> None:
+        source = self.gather("mixed", net.mixed, net.gate, net.beta, net.decay)
+        self.stages.append(_stages.DeltaStage(self.write(net.output, "attended"), source, net.rule))
+
+    def gate(self, operation: _graph.Gate) -> None:
         gate, up = self.claim(operation.gate, Linear), self.claim(operation.up, Linear)
         if (gate.source, gate.weight.kind) != (up.source, up.weight.kind):
             both = Edge("gate_up", 2 * operation.output.width)
             self.store([gate, up], both)
-            self.stages.append(GateStage(self.write(operation.output, "hidden"), both, operation.activation))
+            self.stages.append(_stages.GateStage(self.write(operation.output, "hidden"), both, operation.activation))
             return
-        weight, bias = interleave(gate.weight, up.weight, GATE_RUN), None
-        if biases := _biases([gate, up]):
-            runs = [np.pad(half, (0, -len(half) % GATE_RUN)).reshape(-1, GATE_RUN) for half in biases]
-            bias = np.stack(runs, axis=1).ravel()
+        weight, bias = _banks.gated(Affine(gate.weight, gate.bias), Affine(up.weight, up.bias))
         source, output = self.operand(gate.source, weight), self.write(operation.output, "hidden")
         self.stages.append(ProjectStage(output, source, weight, bias, "gate", activation=operation.activation))
 
-    def add(self, add: Add) -> None:
-        update, residual = self.claim(add.update, Linear), self.read(add.residual)
+    def add(self, add: _graph.Add) -> None:
+        residual = self.read(add.residual)
         if residual.role != "residual":
             raise _unsupported(add.output, "only the residual stream can be added to")
-        source = self.operand(update.source, update.weight)
-        self.stages.append(ProjectStage(residual, source, update.weight, update.bias, "add"))
+        match self.waiting.get(add.update):
+            case Norm():
+                norm = self.claim(add.update, Norm)
+                self.stages.append(_stages.NormAddStage(residual, self.gather("update", norm.source), _whole(norm)))
+            case _graph.Experts():
+                self.experts(self.claim(add.update, _graph.Experts), residual)
+            case _:
+                update = self.claim(add.update, Linear)
+                source = self.operand(update.source, update.weight)
+                self.stages.append(ProjectStage(residual, source, update.weight, update.bias, "add"))
         self.held[residual] = add.output
+
+    def experts(self, layer: _graph.Experts, residual: Edge) -> None:
+        shared = self.gather("update", layer.shared) if layer.shared else None
+        logits = self.gather("routing", layer.logits, *filter(None, [layer.shared_gate]))
+        self.stages.append(
+            _stages.ExpertsStage(
+                output=residual,
+                source=self.read(layer.source),
+                logits=logits,
+                routing=layer.routing,
+                first=_banks.first_banks(layer),
+                inner=Edge("inner", layer.inner.width, self.dtypes.edges.get(layer.inner, "f32")),
+                down=_banks.down_banks(layer),
+                activation=layer.activation,
+                shared=shared,
+                shared_gated=layer.shared_gate is not None,
+            )
+        )
+
+
+def _whole(norm: Norm) -> Scaling:
+    if len(norm.weight) != norm.source.width:
+        raise _unsupported(norm.output, "only queries and keys are normed by head")
+    return Scaling(norm.weight, norm.epsilon)
+
+
+def _turning(rope: Rope) -> tuple[object, ...]:
+    return rope.gain, *(each.tolist() for each in (rope.frequencies, rope.long_frequencies) if each is not None)
 
 
 def _biases(linears: Sequence[Linear]) -> list[Vector]:

@@ -1,12 +1,12 @@
 """Lazy weight matrices: their shape and encoding are known at once, and rows are read a block at a time."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from qcompile_kernels.encoding import Block, Encoding
+from qcompile_kernels.encoding import Block, Encoding, Float
 
 BLOCK_WEIGHTS = 1 << 22  # 16 MB as float32, so that several threads together stay under 256 MB
 
@@ -55,15 +55,14 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
 
 def pick(matrix: Matrix, name: str, rows: range | NDArray[np.int64]) -> Matrix:
     """Some rows of a matrix, in this order. Reading is quick if neighbours in `rows` lie near each other."""
-    indices = np.asarray(rows)
 
     def read(start: int, stop: int) -> Block:
-        wanted = indices[start:stop]
+        wanted = np.asarray(rows[start:stop])
         low = int(wanted.min())
         block = matrix.read(low, int(wanted.max()) + 1)
         return block if isinstance(rows, range) and rows.step == 1 else block[wanted - low]
 
-    return Matrix(name, len(indices), matrix.columns, matrix.encoding, read, matrix.order, matrix.parent or matrix)
+    return Matrix(name, len(rows), matrix.columns, matrix.encoding, read, matrix.order, matrix.parent or matrix)
 
 
 def spaced(matrices: Sequence[Matrix], name: str, stride: int) -> Matrix:
@@ -95,3 +94,17 @@ def interleave(first: Matrix, second: Matrix, run: int) -> Matrix:
 
     rows = 2 * -(-first.rows // run) * run
     return Matrix(f"{first.name}*{second.name}", rows, first.columns, first.encoding, read, first.order)
+
+
+def narrowed(matrix: Matrix, dtype: Float) -> Matrix:
+    """Each weight rounded to the nearest f16 or bf16."""
+    encoding = Encoding.dense(dtype)
+
+    def read(start: int, stop: int) -> Block:
+        weights = np.ascontiguousarray(matrix.read(start, stop).weights())
+        if dtype == "f16":
+            return Block(encoding, weights.astype(np.float16))
+        bits = weights.view(np.uint32)
+        return Block(encoding, ((bits + (bits >> 16 & 1) + 0x7FFF) >> 16).astype(np.uint16))
+
+    return replace(matrix, encoding=encoding, read=read)

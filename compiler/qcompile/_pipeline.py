@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 from qcompile import _checkpoint, _dtypes, _staging, _targets, _writer
 from qcompile._errors import CompileError
-from qcompile._graph import Graph, Linear
+from qcompile._graph import Embed, Graph, matrices_of
 from qcompile._program import Program, build_kernels, building_kernels, prepare
 from qcompile._progress import Progress
 from qcompile._sample import sample_tokens
@@ -117,7 +117,7 @@ def compile_checkpoint(checkpoint: _checkpoint.Checkpoint, options: Options, pro
 
 
 def _evaluate(graph: Graph, tokens: Sequence[int], programs: Sequence[Program], progress: Progress) -> "Reference":
-    weights = sum(op.weight.rows * op.weight.columns for op in graph.operations if isinstance(op, Linear))
+    weights = sum(m.rows * m.columns for op in graph.operations if not isinstance(op, Embed) for m in matrices_of(op))
     with progress.step("reference", weights) as advance:
         from qcompile._reference import evaluate  # importing torch takes seconds
 

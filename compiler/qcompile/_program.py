@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qcompile import _dtypes, _targets
 from qcompile._errors import CompileError
@@ -17,6 +17,7 @@ from qcompile._threads import thread_pool
 from qcompile_kernels.build import build, toolchain_version
 from qcompile_kernels.encoding import Float
 from qcompile_kernels.source import Binary, Source, ToolchainError
+from qrun._plan import Plan
 
 Binaries = Mapping[Source, Binary]
 
@@ -42,7 +43,12 @@ def prepare(
 ) -> Program:
     dtypes = _dtypes.resolve(graph, target, dtype, peaks, declared)
     stages = fuse(graph, dtypes)
-    return Program(target, dtypes, stages, _targets.lower(stages, target))
+    lowered = _targets.lower(stages, target)
+
+    def plan(binaries: Mapping[str, Binary]) -> Plan:
+        return lowered.plan(binaries)._replace(long_rope=graph.long_rope)
+
+    return Program(target, dtypes, stages, replace(lowered, plan=plan))
 
 
 def weights_files(programs: Iterable[Program]) -> dict[str, dict[str, Packed]]:

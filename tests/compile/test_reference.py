@@ -8,7 +8,8 @@ from qcompile import CompileError, _checkpoint, _matrix, _threads
 from qcompile._dtypes import Rounding
 from qcompile._graph import Embed, Graph, Linear, Value
 from qcompile._matrix import Matrix
-from qcompile._reference import _round_float, evaluate
+from qcompile._reference import evaluate
+from qcompile._reference.rounding import round_float
 from qcompile._sample import sample_tokens
 from qcompile_kernels.encoding import Block, Encoding
 from support import checkpoints, schemes
@@ -89,7 +90,7 @@ def test_a_gpu_pass_rounds_a_table(name, dtype):
 @pytest.mark.parametrize(("bits", "dtype"), [(8, torch.bfloat16), (11, torch.float16)])
 def test_rounding_is_that_of_the_real_type(bits, dtype):
     values = torch.tensor([1.00001, -3.14159, 1234.567, 0.0, 0.0123456, 255.9999])
-    assert torch.equal(_round_float(values, bits), values.to(dtype).float())
+    assert torch.equal(round_float(values, bits), values.to(dtype).float())
 
 
 @pytest.mark.parametrize(("gains", "culprit"), [({"down": np.nan}, "0.down"), ({"gate": 1e20, "up": 1e20}, "0.gated")])

@@ -1,0 +1,143 @@
+"""Evaluates one operation after another, for all passes at once."""
+
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from qcompile import _graph
+from qcompile._dtypes import Rounding
+from qcompile._errors import CompileError
+from qcompile._graph import Affine, Experts, Linear, Operation, Value
+from qcompile._matrix import Matrix
+from qcompile._reference import attention, delta, routing
+from qcompile._reference.rounding import SIGNIFICANT_BITS, round_float, round_input, round_table
+from qcompile._reference.tensors import activate, peak, rms_norm, tensor
+from qcompile_kernels.encoding import Encoding
+
+
+class Routed(NamedTuple):
+    """What one router did in each pass."""
+
+    choices: NDArray[np.int32]  # [pass, token, chosen]: its own, although every pass goes on with those of pass 0
+    logits: NDArray[np.float32]  # [pass, token, experts]
+
+
+class Evaluator:
+    def __init__(
+        self,
+        tokens: Sequence[int],
+        roundings: Sequence[Rounding],
+        long_rope: bool,
+        pool: ThreadPoolExecutor,
+        advance: Callable[[int], None],
+    ) -> None:
+        self.tokens, self.roundings, self.long_rope = tokens, roundings, long_rope
+        self.pool, self.advance = pool, advance
+        self.values: dict[Value, Tensor] = {}
+        self.peaks: dict[Value | Matrix, float] = {}
+        self.routed: list[Routed] = []
+
+    def run(self, operation: Operation) -> None:
+        result = self.values[operation.output] = self.compute(operation)
+        self.peaks[operation.output] = peak(result[0])
+        if not math.isfinite(self.peaks[operation.output]):
+            culprit = f" from {operation.weight.name}" if isinstance(operation, Linear) else ""
+            raise CompileError(
+                f"The model gives NaN or infinity in float32, first at {operation.output.name} "
+                f"({type(operation).__name__}{culprit}). Its weights are damaged: download or quantize it again."
+            )
+        if not isinstance(operation, _graph.Embed):
+            self.advance(sum(matrix.rows * matrix.columns for matrix in _graph.matrices_of(operation)))
+
+    def compute(self, operation: Operation) -> Tensor:
+        values = self.values
+        match operation:
+            case _graph.Embed():
+                rows = np.concatenate([operation.table.read(token, token + 1).weights() for token in self.tokens])
+                return (tensor(rows) * operation.scale).expand(1 + len(self.roundings), -1, -1)
+            case _graph.Norm():
+                return rms_norm(values[operation.source], operation.weight, operation.epsilon)
+            case _graph.Linear():
+                return self.project(Affine(operation.weight, operation.bias), values[operation.source], self.pool.map)
+            case _graph.Rope():
+                long = operation.long_frequencies if self.long_rope else None
+                frequencies = operation.frequencies if long is None else long
+                return attention.rotate(values[operation.source], operation.head_size, frequencies, operation.gain)
+            case _graph.Attention():
+                query, key, value = values[operation.query], values[operation.key], values[operation.value]
+                result = attention.attend(operation, query, key, value, self.cached)
+                return result if operation.gate is None else result * values[operation.gate].sigmoid()
+            case _graph.LatentAttention():
+                query, compressed = values[operation.query], values[operation.compressed]
+                result, inner_peak = attention.attend_latent(operation.latent, query, compressed, self.cached)
+                self.peaks[operation.inner] = inner_peak
+                return result
+            case _graph.DeltaNet():
+                gate, beta, decay = values[operation.gate], values[operation.beta], values[operation.decay]
+                return delta.recur(operation.rule, values[operation.mixed], gate, beta, decay, self.cached)
+            case _graph.Gate():
+                return activate(operation.activation, values[operation.gate], values[operation.up])
+            case _graph.Experts():
+                return self.mix(operation)
+            case _graph.Add():
+                return values[operation.residual] + values[operation.update]
+
+    def cached(self, passes: Tensor) -> Tensor:
+        exact, *others = passes
+        bits = (SIGNIFICANT_BITS[rounding.cache] for rounding in self.roundings)
+        return torch.stack([exact, *map(round_float, others, bits)])
+
+    def project(self, affine: Affine, source: Tensor, each: Callable[..., Any] = map) -> Tensor:
+        """`each` maps a function over the matrix's blocks of rows."""
+        matrix = affine.weight
+        exact, *others = source if matrix.order is None else source[..., torch.tensor(matrix.order, dtype=torch.int64)]
+        rounded = [round_input(x, rounding, matrix) for x, rounding in zip(others, self.roundings, strict=True)]
+        inputs = torch.stack([exact, *rounded])
+        outputs = torch.empty(*inputs.shape[:2], matrix.rows, dtype=torch.float32)
+        passes: dict[Encoding, list[int]] = {matrix.encoding: [0]}
+        for index, rounding in enumerate(self.roundings, 1):
+            passes.setdefault(round_table(matrix.encoding, rounding), []).append(index)
+        batches = [(encoding, indices, inputs[indices]) for encoding, indices in passes.items()]
+
+        def multiply(span: tuple[int, int]) -> float:
+            torch.get_num_threads()  # a new thread takes up torch's limit only when asked for it
+            with np.errstate(all="ignore"):  # a damaged weight is reported by name, in `run`
+                block = matrix.read(*span)
+                for encoding, indices, batch in reversed(batches):  # ending with the exact weights
+                    weights = tensor(replace(block, encoding=encoding).weights())
+                    outputs[indices, :, slice(*span)] = batch @ weights.T
+            return peak(weights)
+
+        self.peaks[matrix] = max(each(multiply, matrix.spans()))
+        return outputs if affine.bias is None else outputs.add_(tensor(affine.bias))
+
+    def mix(self, experts: Experts) -> Tensor:
+        """Only the experts that some token chose are read."""
+        source, logits = self.values[experts.source], self.values[experts.logits]
+        choices, weights = routing.route(experts.routing, logits)
+        self.routed.append(Routed(choices.numpy().astype(np.int32), logits.numpy()))
+
+        def apply(index: int) -> tuple[Tensor, Tensor, float]:
+            torch.get_num_threads()
+            tokens, places = torch.where(choices[0] == index)
+            gate, up, down = experts.experts[index]
+            inputs = source[:, tokens]
+            inner = activate(experts.activation, self.project(gate, inputs), self.project(up, inputs))
+            return tokens, self.project(down, inner) * weights[:, tokens, places, None], peak(inner[0])
+
+        result, inner_peak = torch.zeros(*source.shape[:2], experts.output.width), 0.0
+        for tokens, weighted, reached in self.pool.map(apply, sorted(set(choices[0].flatten().tolist()))):
+            result[:, tokens] += weighted
+            inner_peak = max(inner_peak, reached)
+        self.peaks[experts.inner] = inner_peak
+        if experts.shared is not None:
+            share = 1 if experts.shared_gate is None else self.values[experts.shared_gate].sigmoid()
+            result += self.values[experts.shared] * share
+        return result
