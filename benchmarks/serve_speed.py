@@ -146,8 +146,10 @@ async def measure(
 
 
 def add_traffic(result: dict[str, Any], target: dict[str, Any], bandwidth: float | None) -> None:
-    """A decode step reads the weights once, and each stream's cache."""
-    cache = target["cache_bytes_per_token"] * (result["context"] + result["new_tokens"] / 2)
+    """A decode step reads the weights once, and each stream's cache and state. Only one token's experts are counted."""
+    length = result["context"] + result["new_tokens"] / 2
+    cache = target["cache_bytes_per_token"] * length + target["window_bytes_per_token"] * min(length, target["window"])
+    cache += 2 * target["state_bytes"]  # it is written back too
     for row in result["decode"]:
         steps = row["tokens_per_second"] / row["streams"]
         row["gigabytes_per_second"] = steps * (target["weight_bytes_per_token"] + row["streams"] * cache) / 1e9

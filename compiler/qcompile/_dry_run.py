@@ -1,22 +1,25 @@
 """--dry-run: what a compile would read, decide and need, worked out from shapes alone."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
 from qcompile import _pipeline, _report, _staging, _targets
 from qcompile._checkpoint import Checkpoint
 from qcompile._errors import CompileError
+from qcompile._matrix import Matrix
 from qcompile._program import Program, prepare
 from qcompile._progress import size_text
-from qcompile._stages import EmbedStage, ProjectStage
+from qcompile._stages import EmbedStage, ExpertsStage, ProjectStage, Stage
 from qcompile._weights import Stored
 from qcompile_kernels.source import Binary
 from qrun._options import Options as RunOptions
+from qrun._pages import sequence_bytes
 from qrun._start import choose_limits
 
-LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
+INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
 UNCHECKED = "Weights were not read. A build checks them for NaN, and widens any f16 that their ranges do not fit."
 UNFETCHED = "Zero points, code tables and input orders were not fetched, so a build's kernels may differ a little."
 
@@ -67,20 +70,30 @@ def _target(program: Program, context: int) -> dict[str, Any]:
     plan = program.lowered.plan({source.file: Binary(b"") for source in program.lowered.sources})
     facts = _report.target(program, plan)
     limits = choose_limits(RunOptions(), context, on_gpu=program.target != "cpu")
-    rows: dict[str | int, int] = {"tokens": limits.tokens, "outputs": limits.outputs}
     sizes = {
         "weight_bytes": facts["weight_bytes"],
-        "buffer_bytes": sum(b.row_bytes * (rows.get(b.rows) or int(b.rows)) for b in plan.buffers.values()),
-        "cache_bytes": sum(sum(c.page_bytes) * -(-limits.context // c.page_tokens) for c in plan.caches.values()),
+        "buffer_bytes": sum(b.row_bytes * b.row_count(limits.tokens, limits.outputs) for b in plan.buffers.values()),
+        "cache_bytes": sequence_bytes(plan, limits),
     }
     padding = {}
     for stage in program.stages:
-        if isinstance(stage, EmbedStage | ProjectStage):
-            matrix = stage.table if isinstance(stage, EmbedStage) else stage.weight
+        for matrix in _tiled(stage):
             shape, padded = (matrix.rows, matrix.columns), _targets.padded_shape(matrix, program.target)
             if padded != shape:
                 padding[_short(matrix.name)] = {"shape": shape, "padded": padded}
     return facts | {"padding": padding, "memory": {"context": context, **sizes, "total_bytes": sum(sizes.values())}}
+
+
+def _tiled(stage: Stage) -> list[Matrix]:
+    """The matrices that a stage cuts into tiles. One expert stands for its bank."""
+    match stage:
+        case EmbedStage():
+            return [stage.table]
+        case ProjectStage():
+            return [stage.weight]
+        case ExpertsStage():
+            return [replace(bank.weight, rows=bank.rows) for bank in stage.first + stage.down]
+    return []
 
 
 def _short(name: str) -> str:
@@ -133,16 +146,21 @@ def _shape(shape: Sequence[int]) -> str:
 
 
 def _table(rows: Iterator[list[str]]) -> Iterator[str]:
-    """Rows that differ only in their layer become one, which lists its layers."""
-    groups: dict[tuple[str, ...], list[int]] = {}
-    for name, *cells in rows:
-        layer = LAYER.search(name)
-        layers = groups.setdefault((LAYER.sub("\0", name, 1), *cells), [])
-        layers += [int(layer[0])] if layer else []
-    merged = [[name.replace("\0", _runs(layers)), *cells] for (name, *cells), layers in groups.items()]
+    """Rows that differ only in their expert, and then only in their layer, become one that lists them."""
+    merged = _merged(_merged(rows, 1), 0)
     widths = [min(max(map(len, column)), 56) for column in zip(*merged, strict=True)]
     for row in merged:
         yield ("  " + "  ".join(map(str.ljust, row, widths))).rstrip()
+
+
+def _merged(rows: Iterable[list[str]], which: int) -> list[list[str]]:
+    """Along the first or second number in their names."""
+    groups: dict[tuple[str, ...], list[int]] = {}
+    for name, *cells in rows:
+        found = list(INDEX.finditer(name))[which : which + 1]
+        general = f"{name[: found[0].start()]}\0{name[found[0].end() :]}" if found else name
+        groups.setdefault((general, *cells), []).extend(int(number[0]) for number in found)
+    return [[name.replace("\0", _runs(numbers)), *cells] for (name, *cells), numbers in groups.items()]
 
 
 def _runs(numbers: list[int]) -> str:

@@ -7,7 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcompile._errors import CompileError
-from qcompile._graph import Embed, Graph, Linear
+from qcompile._graph import (
+    Affine,
+    DeltaNet,
+    Embed,
+    Expert,
+    Experts,
+    Graph,
+    LatentAttention,
+    Linear,
+    Operation,
+    Value,
+    matrices_of,
+)
 from qcompile._matrix import Matrix
 from qcompile_kernels.encoding import Block, Encoding
 
@@ -24,22 +36,48 @@ def quantize(graph: Graph, mode: Mode) -> tuple[Graph, str]:
     """The new graph, and a note on what was done."""
     ends = {operation.table for operation in graph.operations if isinstance(operation, Embed)}
     ends |= {last.weight for last in graph.operations[-1:] if isinstance(last, Linear)}
-    matrices = ends | {operation.weight for operation in graph.operations if isinstance(operation, Linear)}
-    new = {old: rounded(old, 8 if old in ends else BITS[mode]) for old in matrices if not old.encoding.quantized}
+    matrices = {matrix for operation in graph.operations for matrix in matrices_of(operation)}
+    kept = {matrix for matrix in _delicate(graph) if not matrix.encoding.quantized}
+    new = {old: rounded(old, 8 if old in ends else BITS[mode]) for old in matrices - kept if not old.encoding.quantized}
     if not new:
-        return graph, f"--quantize {mode} changed nothing: every matrix is already quantized."
-    operations = list(graph.operations)
-    for index, operation in enumerate(operations):
-        if isinstance(operation, Embed) and operation.table in new:
-            operations[index] = replace(operation, table=new[operation.table])
-        elif isinstance(operation, Linear) and operation.weight in new:
-            operations[index] = replace(operation, weight=new[operation.weight])
+        others = ", routers and the like aside" if kept else ""
+        return graph, f"--quantize {mode} changed nothing: every matrix is already quantized{others}."
+    operations = [_with_matrices(operation, new) for operation in graph.operations]
     note = f"--quantize {mode} rounded {len(new)} of {len(matrices)} matrices, in groups of {GROUP}"
     if mode == "int4" and ends & new.keys():
         note += ", keeping the embedding and head at int8"
-    if len(new) < len(matrices):
+    if kept:
+        note += f"; {len(kept)} that steer experts, recurrent state or latent attention were left as they are"
+    if len(new) + len(kept) < len(matrices):
         note += "; the others were already quantized"
     return replace(graph, operations=tuple(operations)), note + "."
+
+
+def _delicate(graph: Graph) -> set[Matrix]:
+    """Small matrices whose errors do more harm than their bytes."""
+    steering: set[Value | None] = set()
+    absorbed: set[Matrix] = set()
+    for operation in graph.operations:
+        match operation:
+            case Experts():
+                steering |= {operation.logits, operation.shared_gate}
+            case DeltaNet():
+                steering |= {operation.beta, operation.decay}
+            case LatentAttention():
+                absorbed.update(matrices_of(operation))
+    return absorbed | {op.weight for op in graph.operations if isinstance(op, Linear) and op.output in steering}
+
+
+def _with_matrices(operation: Operation, new: dict[Matrix, Matrix]) -> Operation:
+    match operation:
+        case Embed():
+            return replace(operation, table=new.get(operation.table, operation.table))
+        case Linear():
+            return replace(operation, weight=new.get(operation.weight, operation.weight))
+        case Experts():
+            experts = (Expert(*(Affine(new.get(old, old), bias) for old, bias in parts)) for parts in operation.experts)
+            return replace(operation, experts=tuple(experts))
+    return operation
 
 
 def rounded(matrix: Matrix, bits: int) -> Matrix:
@@ -63,7 +101,7 @@ def rounded(matrix: Matrix, bits: int) -> Matrix:
             scales[top : top + step] = stored.reshape(-1, groups)
         return Block(encoding, codes[:, : matrix.columns], scales)
 
-    return Matrix(matrix.name, matrix.rows, matrix.columns, encoding, read)
+    return replace(matrix, encoding=encoding, read=read)
 
 
 def _levels(values: Floats, scales: Floats, half: int) -> Floats:

@@ -3,14 +3,16 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from qcompile._checkpoint import Checkpoint
-from qcompile._graph import Embed, Graph, Linear
+from qcompile._graph import Graph, LatentAttention, matrices_of
 from qcompile._matrix import Matrix
 from qcompile._program import Program
-from qcompile._stages import EmbedStage, ProjectStage
+from qcompile._stages import EmbedStage, ExpertsStage, ProjectStage, Stage
 from qcompile._targets import packed_size
+from qcompile_kernels.encoding import Encoding
 from qrun._plan import Plan
 from qrun._self_test import Answers
 
@@ -82,20 +84,39 @@ def _formats(checkpoint: Checkpoint, targets: Sequence[str]) -> list[dict[str, A
 
 
 def matrices(graph: Graph) -> list[Matrix]:
-    used = (
-        op.table if isinstance(op, Embed) else op.weight for op in graph.operations if isinstance(op, Embed | Linear)
-    )
-    return list(dict.fromkeys(used))
+    """As the checkpoint divides them, but in the encodings that they are packed from."""
+    found: dict[str, Matrix] = {}
+    for operation in graph.operations:
+        for matrix in matrices_of(operation):
+            stored, encoding = matrix.parent or matrix, matrix.encoding
+            if isinstance(operation, LatentAttention):
+                encoding = Encoding.dense("f16")  # or bf16: each target's types say which
+            found.setdefault(stored.name, stored if encoding == stored.encoding else replace(stored, encoding=encoding))
+    return list(found.values())
+
+
+def _shares_read(stages: Sequence[Stage]) -> dict[str, float]:
+    """For each matrix that one token does not read whole, how much of it that token reads."""
+    shares = {stage.table.name: 0.0 for stage in stages if isinstance(stage, EmbedStage)}
+    for stage in stages:
+        if isinstance(stage, ProjectStage):
+            shares.pop(stage.weight.name, None)
+        elif isinstance(stage, ExpertsStage):
+            shares |= {bank.weight.name: stage.routing.chosen / stage.count for bank in stage.first + stage.down}
+    return shares
 
 
 def target(program: Program, plan: Plan) -> dict[str, Any]:
     sizes = {name: packed.size for name, packed in program.lowered.weights.items()}
-    multiplied = {stage.weight.name for stage in program.stages if isinstance(stage, ProjectStage)}
-    looked_up = {stage.table.name for stage in program.stages if isinstance(stage, EmbedStage)} - multiplied
+    shares = _shares_read(program.stages)
+    cached = {name: sum(group.page_bytes) // group.page_tokens for name, group in plan.caches.items()}
     return {
         "weight_bytes": sum(sizes.values()),
-        "weight_bytes_per_token": sum(size for name, size in sizes.items() if name not in looked_up),
-        "cache_bytes_per_token": sum(sum(group.page_bytes) // group.page_tokens for group in plan.caches.values()),
+        "weight_bytes_per_token": round(sum(size * shares.get(name, 1) for name, size in sizes.items())),
+        "cache_bytes_per_token": cached["kv"],
+        "window": max(group.window for group in plan.caches.values()),
+        "window_bytes_per_token": cached.get("window", 0),
+        "state_bytes": sum(plan.state_bytes),
         "kernels": len(plan.kernels),
         "dtypes": [{"what": c.what, "dtype": c.dtype, "reason": c.reason} for c in program.dtypes.choices],
         "notes": list(program.lowered.notes),

@@ -14,7 +14,7 @@ from qcompile._staging import Folder, staged
 from qcompile._version import version
 from qrun._artifact import FORMAT, MANIFEST, REPORT, SELF_TEST, TEXT_SETTINGS, TOKENIZER, kernel_file, plan_file
 from qrun._plan import Plan
-from qrun._self_test import Answers
+from qrun._self_test import Answers, Route
 
 if TYPE_CHECKING:
     from qcompile._reference import Reference
@@ -36,7 +36,7 @@ def write(
 ) -> dict[str, Any]:
     """Publish the artifact at `output`, and return its report."""
     rounded = {program.target: reference.rounded[program.dtypes.rounding] for program in programs}
-    answers = Answers.record(reference.tokens, reference.logits, rounded)
+    answers = Answers.record(reference.tokens, reference.logits, rounded, _routes(reference, programs))
     with progress.step("weights", _weights_size(programs)) as advance, staged(output) as folder:
         plans = {program.target: _write_program(folder, program, binaries) for program in programs}
         report = _report.report(checkpoint, reference, answers, programs, plans)
@@ -58,6 +58,14 @@ def write(
         }
         folder.write_json(MANIFEST, manifest)
     return report
+
+
+def _routes(reference: "Reference", programs: Sequence[Program]) -> list[Route]:
+    passes = {program.target: 1 + list(reference.rounded).index(program.dtypes.rounding) for program in programs}
+    return [
+        Route(choices[0], logits[0], {target: (choices[index], logits[index]) for target, index in passes.items()})
+        for choices, logits in reference.routed
+    ]
 
 
 def _weights_size(programs: Sequence[Program]) -> int:

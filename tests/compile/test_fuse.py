@@ -10,65 +10,11 @@ from qcompile._dtypes import resolve
 from qcompile._fuse import fuse
 from qcompile._graph import Add, Linear, Rope
 from qcompile._reference import evaluate
-from qcompile._stages import GATE_RUN, AttendStage, EmbedStage, GateStage, NormStage, PermuteStage, ProjectStage
-from support.graphs import BF16, INT4, INT8, random_graph
+from qcompile._stages import ExpertsStage, LatentStage, PermuteStage, ProjectStage
+from support.graphs import BF16, FAMILIES, INT4, INT8, random_graph
+from support.stages import interpret
 
 PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down", "head")
-
-
-def whole(matrix):
-    return matrix.read(0, matrix.rows).weights().astype(np.float64)
-
-
-def rms_norm(x, scaling):
-    return x if scaling is None else x / np.sqrt((x * x).mean(-1, keepdims=True) + scaling.epsilon) * scaling.weight
-
-
-def silu(x):
-    return x / (1 + np.exp(-x))
-
-
-def attend(stage, source):
-    heads = source.reshape(len(source), -1, stage.head_size)
-    query, key, value = np.split(heads, [stage.heads, stage.heads + stage.kv_heads], axis=1)
-    turns = np.exp(1j * np.arange(len(source))[:, None, None] * stage.frequencies.astype(np.float64))
-    query, key = rms_norm(query, stage.query_scaling), rms_norm(key, stage.key_scaling)
-    query, key = ((x[..., : turns.shape[2]] + 1j * x[..., turns.shape[2] :]) * turns for x in (query, key))
-    result = np.empty((len(source), stage.heads, stage.head_size))
-    for token, head in np.ndindex(result.shape[:2]):
-        group = head * stage.kv_heads // stage.heads
-        weights = np.exp((key[: token + 1, group] @ query[token, head].conj()).real * stage.scale)
-        result[token, head] = weights @ value[: token + 1, group] / weights.sum()
-    return result.reshape(len(source), -1)
-
-
-def interpret(stages, tokens):
-    """The stages as their docstrings define them, in float64, with equal edges sharing storage."""
-    buffers = {}
-    for stage in stages:
-        output = buffers.setdefault(stage.output, np.full((len(tokens), stage.output.width), np.nan))
-        source = None if isinstance(stage, EmbedStage) else buffers[stage.source]
-        match stage:
-            case EmbedStage():
-                output[:] = whole(stage.table)[tokens]
-            case NormStage():
-                output[:] = rms_norm(source, stage.scaling)
-            case PermuteStage():
-                output[:] = source[:, stage.order]
-            case AttendStage():
-                output[:] = attend(stage, source)
-            case GateStage():
-                output[:] = silu(source[:, : output.shape[1]]) * source[:, output.shape[1] :]
-            case ProjectStage():
-                y = source @ whole(stage.weight).T + (0 if stage.bias is None else stage.bias)
-                if stage.epilogue == "gate":
-                    runs = y.reshape(len(y), -1, 2, GATE_RUN)
-                    output[:] = (silu(runs[:, :, 0]) * runs[:, :, 1]).reshape(len(y), -1)[:, : output.shape[1]]
-                elif stage.epilogue == "add":
-                    output += y
-                else:
-                    output[:, stage.column : stage.column + y.shape[1]] = y
-    return buffers[stages[-1].output]
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)
@@ -85,6 +31,43 @@ def test_stages_compute_what_the_graph_does(encodings, biased, orders, head_norm
     tokens = [5, 299, 0, 17, 5, 123]
     logits = interpret(fuse(graph, resolve(graph, target)), tokens)
     np.testing.assert_allclose(logits, evaluate(graph, tokens).logits, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("length", [80, 100])
+def test_each_familys_stages_compute_what_its_graph_does(family, length):
+    graph, tokens = FAMILIES[family](), np.random.default_rng(0).integers(300, size=length).tolist()
+    stages = fuse(graph, resolve(graph, "sm90"))
+    rounds_weights = any(isinstance(stage, LatentStage) for stage in stages)
+    logits = interpret(stages, tokens, long_rope=0 < graph.long_rope < length)
+    np.testing.assert_allclose(logits, evaluate(graph, tokens).logits, atol=4e-3 if rounds_weights else 2e-4)
+
+
+@settings(max_examples=20, deadline=None, derandomize=True)
+@given(
+    encodings=st.dictionaries(st.sampled_from(["0.gate", "0.up", "2.up", "2.down", "up"]), st.just(INT8)),
+    biased=st.sets(st.sampled_from(["gate", "up", "down", "router"])),
+    orders=st.dictionaries(st.sampled_from(["gate", "up", "down"]), st.integers(0, 1)),
+    hidden=st.integers(1, 70),
+)
+def test_banks_hold_every_expert_whatever_their_encodings(encodings, biased, orders, hidden):
+    graph = FAMILIES["experts"](encodings=encodings, biased=biased, orders=orders, hidden=hidden, experts=3, layers=1)
+    tokens = [5, 299, 0, 17, 123, 40, 41]
+    np.testing.assert_allclose(interpret(fuse(graph), tokens), evaluate(graph, tokens).logits, atol=1e-4)
+
+
+def test_a_bank_reads_the_same_in_any_spans():
+    (stage,) = (each for each in fuse(FAMILIES["experts"](layers=1, hidden=41)) if isinstance(each, ExpertsStage))
+    (bank,) = stage.first
+    whole, rng = bank.weight.read(0, bank.weight.rows).weights(), np.random.default_rng(0)
+    assert (bank.epilogue, bank.rows, bank.stride) == ("gate", 96, 96)
+    (down,) = (each for each in fuse(FAMILIES["experts"](layers=1, width=40)) if isinstance(each, ExpertsStage))
+    padded = down.down[0].weight.read(0, 8 * 64).weights()
+    assert not padded.reshape(8, 64, -1)[:, 40:].any()
+    for matrix, rows in ((bank.weight, whole), (down.down[0].weight, padded)):
+        for start in rng.integers(matrix.rows, size=40):
+            stop = min(start + rng.integers(1, 90), matrix.rows)
+            np.testing.assert_array_equal(matrix.read(start, stop).weights(), rows[start:stop])
 
 
 def projections(**encodings):
