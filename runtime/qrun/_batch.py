@@ -5,18 +5,21 @@ from array import array
 
 import numpy as np
 
+from qrun._cache import Cache, Lease
 from qrun._pages import PageTable
 from qrun._step import SAMPLING, Step
 
 _pack_sampling = struct.Struct("<ffiI").pack  # one record of SAMPLING
 _INT32 = np.dtype(np.int32)
+_EXTRAS = ("window_slots", "window_page_starts", "window_pages", "seats", "long_ropes")
 
 
 class Batch:
     """Built in plain arrays, because a NumPy call for each sequence would cost more than all the rest."""
 
-    def __init__(self, page_tokens: int) -> None:
-        self._page_tokens = page_tokens
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._page_tokens = cache.kv.page_tokens
         self._tokens = array("i")
         self._positions = array("i")
         self._lengths = array("i")
@@ -26,6 +29,7 @@ class Batch:
         self._output_rows = array("i")
         self._sampling = bytearray()
         self._pages = array("i")
+        self._extras = {} if cache.plain else {name: array("i") for name in _EXTRAS}
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -43,17 +47,27 @@ class Batch:
 
     def add_tokens(self, tokens: list[int], start: int, table: PageTable) -> None:
         """Add a sequence that brings the tokens from position `start` on."""
-        size, stop = self._page_tokens, start + len(tokens)
-        pages = -(-stop // size)
+        stop = start + len(tokens)
         self._tokens.fromlist(tokens)
         self._positions.extend(range(start, stop))
         self._lengths.extend(range(start + 1, stop + 1))
-        for page in range(start // size, pages):
-            shift = (table[page] - page) * size
-            self._slots.extend(range(max(start, page * size) + shift, min(stop, (page + 1) * size) + shift))
+        pages = _add_slots(self._slots, table, start, stop, self._page_tokens)
         self._page_starts += array("i", (len(self._pages),)) * len(tokens)
         self._pages += table[:pages]
         self._starts.append(len(self._tokens))
+
+    def add_extras(self, lease: Lease, start: int, stop: int, length: int) -> None:
+        """Unless the cache is plain, this must follow each sequence. `length` counts all its tokens."""
+        cache, extras = self._cache, self._extras
+        if cache.window:
+            size, tables = cache.window.page_tokens, extras["window_pages"]
+            gone = lease.behind * size
+            pages = _add_slots(extras["window_slots"], lease.window_table, start - gone, stop - gone, size)
+            extras["window_page_starts"] += array("i", (len(tables) - lease.behind,)) * (stop - start)
+            tables += lease.window_table[:pages]
+        extras["seats"] += lease.seat
+        if cache.long_rope:
+            extras["long_ropes"] += array("i", (length > cache.long_rope,)) * (stop - start)
 
     def sample_last(self, temperature: float, top_p: float, top_k: int, seed: int) -> None:
         self._output_rows.append(len(self._tokens) - 1)
@@ -76,4 +90,14 @@ class Batch:
             view(self._output_rows, _INT32),
             view(self._sampling, SAMPLING),
             view(self._pages, _INT32),
+            **{name: view(values, _INT32) for name, values in self._extras.items()},
         )
+
+
+def _add_slots(slots: "array[int]", table: PageTable, start: int, stop: int, size: int) -> int:
+    """Append where a table keeps its entries from `start` to `stop`. Returns how many of its pages reach `stop`."""
+    pages = -(-stop // size)
+    for page in range(start // size, pages):
+        shift = (table[page] - page) * size
+        slots.extend(range(max(start, page * size) + shift, min(stop, (page + 1) * size) + shift))
+    return pages

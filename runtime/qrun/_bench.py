@@ -73,10 +73,10 @@ def describe(figures: dict[str, Any]) -> str:
 
 def _fit(shape: Shape, runner: Runner) -> tuple[int, int, int]:
     """The prompt's length, the decode steps to time, and a max_tokens that lasts through them."""
-    count, limits, pool = shape.sequences, runner.limits, runner.pool
+    count, limits = shape.sequences, runner.limits
     if count > limits.sequences or (count > 1 and count == limits.tokens):
         raise RunError(f"{count} sequences do not fit in a batch. Raise --max-num-seqs and --max-num-batched-tokens.")
-    room = min(runner.context, (pool.pages // count) * pool.page_tokens)
+    room = min(runner.context, runner.cache.reach(count))
     context = shape.context or max(1, min(CONTEXT, room * 3 // 4))
     # The first sequences decode while the last are still in prefill.
     lead = 1 if count == 1 else 2 + count * context // (limits.tokens - count)

@@ -1,9 +1,17 @@
-"""Which pages of the cache are free."""
+"""How memory is divided among the cache groups and the seats, and which pages of a pool are free."""
 
 from array import array
-from typing import TypeAlias
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from qrun._plan import CacheGroup, Plan
+from qrun._step import Limits
 
 PageTable: TypeAlias = "array[int]"
+
+_TYPICAL_TOKENS = 4096  # scarce memory is divided in the proportions that a sequence of this length needs
+_SEAT_SHARE = 0.25  # seats may take this much of the memory, even from the longest context
 
 
 def empty_table() -> PageTable:
@@ -39,6 +47,81 @@ class PagePool:
                 self._never_used += 1
         return True
 
-    def release(self, table: PageTable) -> None:
-        self._released.extend(reversed(table))
-        del table[:]
+    def release(self, table: PageTable, count: int | None = None) -> None:
+        """Take back a table's first pages, or all of them."""
+        self._released.extend(reversed(table[:count]))
+        del table[:count]
+
+
+def decode_pages(group: CacheGroup) -> int:
+    """The most pages that one token's window touches."""
+    return (group.window + group.page_tokens - 2) // group.page_tokens + 1
+
+
+def pages_needed(group: CacheGroup, lengths: Sequence[int], step_tokens: int) -> int:
+    """Enough for sequences of these lengths to run together, however they share steps of `step_tokens`."""
+    whole = [-(-length // group.page_tokens) for length in lengths]
+    if not group.window:
+        return sum(whole)
+    most = decode_pages(group) + 1
+    return min(sum(whole), sum(min(pages, most) for pages in whole) + step_tokens // group.page_tokens)
+
+
+def sequence_bytes(plan: Plan, limits: Limits) -> int:
+    """The cache and state that one sequence of `limits.context` tokens needs."""
+    return sum(plan.state_bytes) + _bytes(plan, _pools(plan, limits, 1, limits.context))
+
+
+class Shares(NamedTuple):
+    """What a device allocates. A plan with no window or no state gets none of that."""
+
+    pages: int
+    window_pages: int
+    seats: int
+
+    def of(self, group: str) -> int:
+        return self.window_pages if group == "window" else self.pages
+
+
+def divide_memory(plan: Plan, limits: Limits, room: int) -> Shares:
+    """Spend up to `room` bytes, first on one sequence of the longest context and then on many at once."""
+    typical = sequence_bytes(plan, Limits(1, 1, 1, min(limits.context, _TYPICAL_TOKENS)))
+    crowd = min(limits.sequences, max(room // max(typical, 1), 1))
+    seats = 0
+    if seat := sum(plan.state_bytes):
+        beside_longest = 1 + (room - sequence_bytes(plan, limits)) // seat
+        seats = min(limits.sequences, max(int(room * _SEAT_SHARE) // seat, min(crowd, beside_longest), 1))
+        if seats * seat > room:
+            return Shares(0, 0, 0)
+        room -= seats * seat
+        crowd = min(crowd, seats)
+    window_pages = _window_share(plan, limits, room, crowd) if "window" in plan.caches else 0
+    room -= _bytes(plan, {"window": window_pages} if window_pages else {})
+    pages = _pools(plan, limits, seats or limits.sequences, limits.context)["kv"]
+    if page := sum(plan.caches["kv"].page_bytes):
+        pages = min(pages, max(room, 0) // page)
+    return Shares(pages, window_pages, seats)
+
+
+def _window_share(plan: Plan, limits: Limits, room: int, crowd: int) -> int:
+    def longest(pools: Callable[[int], dict[str, int]]) -> int:
+        return bisect_right(range(1, limits.context + 1), room, key=lambda length: _bytes(plan, pools(length)))
+
+    def with_crowd(length: int) -> dict[str, int]:
+        return {name: max(pages, alone[name]) for name, pages in _pools(plan, limits, crowd, length).items()}
+
+    reach = longest(lambda length: _pools(plan, limits, 1, length))
+    alone = _pools(plan, limits, 1, reach)
+    return (alone if reach < limits.context else with_crowd(longest(with_crowd)))["window"]
+
+
+def _pools(plan: Plan, limits: Limits, sequences: int, length: int) -> dict[str, int]:
+    """Pages by group. A slot must fit an int32."""
+    return {
+        name: min(pages_needed(group, [length] * sequences, limits.tokens), 2**31 // group.page_tokens - 1)
+        for name, group in plan.caches.items()
+    }
+
+
+def _bytes(plan: Plan, pools: dict[str, int]) -> int:
+    return sum(pages * sum(plan.caches[name].page_bytes) for name, pages in pools.items())

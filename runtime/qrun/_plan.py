@@ -114,6 +114,11 @@ class Plan(NamedTuple):
     routers: tuple[Router, ...] = ()
     long_rope: int = 0  # if set, a sequence of more tokens than this takes the long rope, at all its positions
 
+    def inputs(self) -> set[str]:
+        """The step's arrays that some launch reads."""
+        launches = (launch for program in self.programs.values() for launch in program)
+        return {name for launch in launches for kind, name, _ in launch.arguments if kind == "input"}
+
     def to_json(self) -> str:
         fields = self._asdict()
         for table in ("kernels", "buffers", "caches"):

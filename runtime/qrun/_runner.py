@@ -1,15 +1,16 @@
 """Drive a device: generation through the scheduler, and logits through the same steps and pages."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, repeat
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qrun._batch import Batch
+from qrun._cache import Cache, Lease
 from qrun._errors import RunError
 from qrun._options import ordered, whole_number
-from qrun._pages import PagePool, PageTable, empty_table
 from qrun._plan import Plan
 from qrun._request import ContextExceeded, Event, token_ids
 from qrun._scheduler import Scheduler
@@ -23,13 +24,14 @@ Piece = tuple[int, int, int]  # a sequence's index, and the start and stop of so
 class Runner:
     def __init__(self, device: Device, plan: Plan, limits: Limits) -> None:
         self.device = device
-        self.limits = limits
+        self.limits = limits = replace(limits, sequences=device.seats) if plan.state_bytes else limits
         self.target = plan.target
         self.vocabulary = plan.vocabulary
-        self.pool = PagePool(device.pages, plan.caches["kv"].page_tokens)
-        self.capacity = device.pages * self.pool.page_tokens
+        self.cache = Cache(device, plan)
+        self.capacity = self.cache.reach()
         self.context = min(limits.context, self.capacity)
-        self.scheduler = Scheduler(self.pool, limits)
+        self.scheduler = Scheduler(self.cache, limits)
+        self._piece_tokens = min(limits.tokens, limits.outputs)  # in a step of `logits`
         self._broken = False
 
     def advance(self) -> list[Event]:
@@ -71,33 +73,31 @@ class Runner:
             )
         results = [np.empty((len(tokens), self.vocabulary), np.float32) for tokens in sequences]
         for group in self._groups(sequences):
-            tables = {index: empty_table() for index in group}
+            leases = {index: Lease() for index in group}
             try:
                 for pieces in self._steps({index: len(sequences[index]) for index in group}, step):
-                    self._fill(results, pieces, sequences, tables)
+                    self._fill(results, pieces, sequences, leases)
                     between_steps()
             finally:
-                for table in tables.values():
-                    self.pool.release(table)
+                for lease in leases.values():
+                    self.cache.release(lease)
         return results
 
     def _groups(self, sequences: list[list[int]]) -> Iterator[list[int]]:
         """Runs of sequences that fit in the cache together."""
         group: list[int] = []
-        pages = 0
-        for index, tokens in enumerate(sequences):
-            needed = self.pool.pages_for(len(tokens))
-            if len(group) == self.limits.sequences or pages + needed > self.pool.pages:
+        for index in range(len(sequences)):
+            lengths = [len(sequences[member]) for member in (*group, index)]
+            if group and (len(group) == self.limits.sequences or not self.cache.holds(lengths, self._piece_tokens)):
                 yield group
-                group, pages = [], 0
+                group = []
             group.append(index)
-            pages += needed
         yield group
 
     def _steps(self, lengths: dict[int, int], step: Chunking) -> Iterator[list[Piece]]:
         """Each round takes the next chunk of every sequence, in one step unless the limits split it."""
-        most = min(self.limits.tokens, self.limits.outputs)
         done, longest = 0, max(lengths.values(), default=0)
+        most = min(self._piece_tokens, self.cache.longest_chunk(longest)) if len(lengths) == 1 else self._piece_tokens
         for size in _chunk_sizes(step, longest):
             if done >= longest:
                 return
@@ -118,13 +118,16 @@ class Runner:
             done += size
 
     def _fill(
-        self, results: list[Logits], pieces: list[Piece], sequences: list[list[int]], tables: dict[int, PageTable]
+        self, results: list[Logits], pieces: list[Piece], sequences: list[list[int]], leases: dict[int, Lease]
     ) -> None:
-        batch = Batch(self.pool.page_tokens)
+        cache, batch = self.cache, Batch(self.cache)
         for index, start, stop in pieces:
-            if not self.pool.grow(tables[index], stop):
+            lease = leases[index]
+            if not cache.take(lease, stop):
                 raise RunError("The cache is in use by unfinished requests.")
-            batch.add_tokens(sequences[index][start:stop], start, tables[index])
+            batch.add_tokens(sequences[index][start:stop], start, lease.table)
+            if not cache.plain:
+                batch.add_extras(lease, start, stop, len(sequences[index]))
         batch.output_all()
         self._begin()
         self.device.submit(batch.step())
@@ -133,6 +136,8 @@ class Runner:
         rows = self.device.logits(len(batch))
         for index, start, stop in pieces:
             results[index][start:stop], rows = rows[: stop - start], rows[stop - start :]
+            if cache.window:
+                cache.window.slide(leases[index], stop)
 
 
 def _chunk_sizes(step: Chunking, longest: int) -> Iterator[int]:

@@ -1,13 +1,10 @@
-"""Continuous batching: decide what each step holds. Nothing here calls a device.
-
-A device runs steps in order, so a page may go to a new owner while a step that uses it is still in flight.
-"""
+"""Continuous batching: decide what each step holds. Nothing here calls a device."""
 
 import hashlib
 from collections import deque
 
 from qrun._batch import Batch
-from qrun._pages import PagePool, empty_table
+from qrun._cache import Cache, Lease
 from qrun._request import Event, Finish, Request
 from qrun._step import NOT_FINITE, Limits, Step
 
@@ -18,8 +15,8 @@ class Sequence:
         self.tokens = list(request.prompt)  # the prompt, then the reply as far as it is known
         self.length = len(self.tokens)  # also counts tokens that are being sampled
         self.final_length = self.length + request.max_tokens
-        self.cached = 0  # how many tokens have been scheduled into `table`
-        self.table = empty_table()
+        self.cached = 0  # how many tokens have been scheduled into `lease`
+        self.lease = Lease()
         self.output = 0  # its place among the outputs of the last step that sampled for it
         self.stop_ids = request.stop_ids
         self.temperature, self.top_p, self.top_k, seed = request.sampling
@@ -37,11 +34,11 @@ def draw_seed(seed: int, position: int) -> int:
 class Scheduler:
     """First come, first served. `schedule` may run one step ahead of `complete`."""
 
-    def __init__(self, pool: PagePool, limits: Limits) -> None:
+    def __init__(self, cache: Cache, limits: Limits) -> None:
         self.preemptions = 0
-        self._pool = pool
+        self._cache = cache
         self._step_tokens = limits.tokens
-        self._seats = min(limits.sequences, limits.tokens, limits.outputs)
+        self._most_running = min(limits.sequences, limits.tokens, limits.outputs)
         self._sequences: dict[int, Sequence] = {}
         self._waiting: deque[Sequence] = deque()
         # Oldest first. A sequence is admitted only with tokens that those before it left over, so all but the
@@ -61,7 +58,7 @@ class Scheduler:
         sequence = Sequence(key, request)
         if not request.prompt or request.max_tokens < 1 or key in self._sequences:
             raise ValueError("a request needs a prompt, a token to generate and a key of its own")
-        if self._pool.pages_for(sequence.final_length - 1) > self._pool.pages:
+        if sequence.final_length - 1 > self._cache.reach():
             raise ValueError("a request that is larger than the cache would wait for ever")
         self._sequences[key] = sequence
         self._waiting.append(sequence)
@@ -76,35 +73,46 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """The next step, or None if nothing can run before a step completes or a request comes."""
-        page_tokens, running = self._pool.page_tokens, self._running
-        batch, sampled = Batch(page_tokens), list[Sequence]()
+        cache, running = self._cache, self._running
+        page_tokens, window, plain = cache.kv.page_tokens, cache.window, cache.plain
+        batch, sampled = Batch(cache), list[Sequence]()
         preemptions, budget, index = self.preemptions, self._step_tokens, 0
-        # After a preemption there is no room to admit into, and the victim's last token may not be known yet.
+        # After a preemption there is no room to admit into.
         while budget and (index < len(running) or (preemptions == self.preemptions and self._admit())):
             sequence = running[index]
-            start = sequence.cached
-            count = min(sequence.length - start, budget)
-            if start + count > len(sequence.table) * page_tokens and not self._make_room(sequence):
-                break
-            if count > 1:
-                batch.add_tokens(sequence.tokens[start : start + count], start, sequence.table)
+            lease, start = sequence.lease, sequence.cached
+            stop = min(sequence.length, start + budget)
+            if stop > len(lease.table) * page_tokens or (window and stop > window.end(lease)):
+                stop = self._make_room(sequence, stop)
+                if stop == start:
+                    break
+            if stop - start > 1:
+                batch.add_tokens(sequence.tokens[start:stop], start, lease.table)
             else:
                 token = sequence.tokens[start] if start < len(sequence.tokens) else -1 - sequence.output
-                batch.add_token(token, start, sequence.table)
-            sequence.cached += count
-            budget -= count
+                batch.add_token(token, start, lease.table)
+            if not plain:
+                batch.add_extras(lease, start, stop, sequence.length)
+            sequence.cached = stop
+            budget -= stop - start
             index += 1
-            if sequence.cached == sequence.length:
-                seed = draw_seed(sequence.seed, sequence.length) if sequence.temperature else 0
-                batch.sample_last(sequence.temperature, sequence.top_p, sequence.top_k, seed)
-                sequence.output = len(sampled)
-                sequence.length += 1
-                sampled.append(sequence)
+            if stop < sequence.length:
+                break
+            seed = draw_seed(sequence.seed, stop) if sequence.temperature else 0
+            batch.sample_last(sequence.temperature, sequence.top_p, sequence.top_k, seed)
+            sequence.output = len(sampled)
+            sequence.length += 1
+            sampled.append(sequence)
         if not batch:
             return None
-        for sequence in sampled:
+        if window:
+            for sequence in running[:index]:
+                window.slide(sequence.lease, sequence.cached)
+        for sequence in reversed(sampled):
             if sequence.length == sequence.final_length:  # its last token is never fed back
                 self._evict(sequence)
+            elif sequence.cached == cache.long_rope:  # all that it has cached was turned by the short rope
+                self._restart(sequence)
         self._flights.append(sampled)
         return batch.step()
 
@@ -128,35 +136,58 @@ class Scheduler:
         return events
 
     def _admit(self) -> bool:
-        """Start the next sequence if all its tokens fit, with a page to spare for each one that will grow."""
-        if not self._waiting or len(self._running) == self._seats:
+        """Start the next sequence if its tokens, or its window, fit with a page to spare for each that will grow."""
+        if not self._waiting or len(self._running) == self._most_running:
             return False
-        pool, sequence = self._pool, self._waiting[0]
-        spare = sum(other.final_length - 1 > len(other.table) * pool.page_tokens for other in self._running)
-        if pool.pages_for(sequence.length) + spare > pool.free:
+        sequence, running = self._waiting[0], self._running
+        kv, window, seats = self._cache.kv, self._cache.window, self._cache.seats
+        if len(sequence.tokens) < sequence.length:  # it is to be recomputed, and its last token is still on the device
             return False
-        pool.grow(sequence.table, sequence.length)
-        self._running.append(self._waiting.popleft())
+        if seats and not seats.free:
+            return False
+        spare = sum(other.final_length - 1 > len(other.lease.table) * kv.page_tokens for other in running)
+        if kv.pages_for(sequence.length) + spare > kv.free:
+            return False
+        if window:
+            spare = sum(other.final_length - 1 > window.end(other.lease) for other in running)
+            if min(window.pages_for(sequence.length), window.decode_pages) + spare > window.free:
+                return False
+        kv.grow(sequence.lease.table, sequence.length)
+        if seats:
+            seats.grow(sequence.lease.seat, 1)
+        running.append(self._waiting.popleft())
         return True
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Take pages from the newest sequences, to be recomputed later. False if this one had to go too."""
-        while not self._pool.grow(sequence.table, sequence.length):
+    def _make_room(self, sequence: Sequence, stop: int) -> int:
+        """Get pages for the tokens before `stop`, and return how far the sequence can go.
+
+        A chunk shrinks to the window pages that are free. If not one token fits, the newest sequences give up all
+        they hold, and perhaps this one too. The oldest never does, since any one sequence fits alone.
+        """
+        kv, window, start = self._cache.kv, self._cache.window, sequence.cached
+        while True:
+            if kv.grow(sequence.lease.table, sequence.length):
+                reached = window.extend(sequence.lease, stop) if window else stop
+                if reached > start:
+                    return reached
             victim = self._running[-1]
-            self._evict(victim)
-            self._waiting.appendleft(victim)
+            self._restart(victim)
             self.preemptions += 1
             if victim is sequence:
-                return False
-        return True
+                return start
+
+    def _restart(self, sequence: Sequence) -> None:
+        """Put a sequence first in line, to be recomputed from its first token."""
+        self._evict(sequence)
+        self._waiting.appendleft(sequence)
 
     def _evict(self, sequence: Sequence) -> None:
         self._running.remove(sequence)
-        self._pool.release(sequence.table)
+        self._cache.release(sequence.lease)
         sequence.cached = 0
 
     def _end(self, sequence: Sequence) -> None:
-        if sequence.table:
+        if sequence.lease.table:
             self._evict(sequence)
         elif sequence.length < sequence.final_length:
             self._waiting.remove(sequence)

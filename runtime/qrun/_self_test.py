@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from qrun._artifact import SELF_TEST, Artifact
 from qrun._errors import RunError
+from qrun._step import Indices
 
 Floats = NDArray[np.float32]
 Logits = Callable[[list[int], list[int] | None], Floats]
@@ -47,6 +48,14 @@ class Errors(NamedTuple):
         return Errors(float(_median(by_position)), float(by_position.max()), _median(np.abs(deviations)))
 
 
+class Route(NamedTuple):
+    """What one router did in the reference. Every pass went on with `choices`."""
+
+    choices: Indices  # [tokens, chosen]
+    logits: Floats  # [tokens, experts]
+    rounded: Mapping[str, tuple[Indices, Floats]]  # by target: what that pass would have chosen, and its logits
+
+
 @dataclass(frozen=True)
 class Answers:
     """Each position's logits, less their mean, times random signs, summed in bands of neighbouring token ids.
@@ -60,7 +69,9 @@ class Answers:
     noise: Mapping[str, Floats]  # by target: the deviations of a pass that rounds as the target does
 
     @staticmethod
-    def record(tokens: Sequence[int], exact: Floats, rounded: Mapping[str, Floats]) -> "Answers":
+    def record(
+        tokens: Sequence[int], exact: Floats, rounded: Mapping[str, Floats], routes: Sequence[Route] = ()
+    ) -> "Answers":
         signs = np.random.default_rng(0).choice(np.array([-1, 1], np.int8), exact.shape[1])
         sums = _band_sums(exact, signs)
         noise = {target: _deviations(_band_sums(logits, signs), sums) for target, logits in rounded.items()}

@@ -13,10 +13,11 @@ Indices = NDArray[np.int32]
 # limit), and then to those with less than `top_p` of what remains above them. `seed` must differ between draws.
 SAMPLING = np.dtype([("temperature", "<f4"), ("top_p", "<f4"), ("top_k", "<i4"), ("seed", "<u4")])
 NOT_FINITE = -1  # sampled in place of a token when a row's logits hold a NaN or an infinity
+_NOTHING = np.empty(0, np.int32)
 
 
 def _unused() -> Indices:
-    return np.empty(0, np.int32)
+    return _NOTHING
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,9 @@ class Limits:
 
 class Device(Protocol):
     description: str
-    pages: int  # in the cache: as many as the limits can use or memory allows, even if less than one context
+    pages: int  # in the "kv" group: as many as the limits can use or memory allows, even if less than one context
+    window_pages: int
+    seats: int  # perhaps fewer than `Limits.sequences`
     overlaps: bool  # whether `submit` returns early; only then may two steps be in flight, or tokens be negative
 
     def submit(self, step: Step) -> None: ...
@@ -65,5 +68,11 @@ class Device(Protocol):
 
     def logits(self, outputs: int) -> NDArray[np.float32]:
         """A copy of the last step's logits, [outputs, vocabulary]. No step may be in flight."""
+
+    def write(self, buffer: str, values: Indices) -> None:
+        """Overwrite the start of a buffer. No step may be in flight."""
+
+    def read(self, buffer: str, count: int) -> Indices:
+        """A copy of the start of a buffer. No step may be in flight."""
 
     def close(self) -> None: ...

@@ -127,7 +127,7 @@ def test_ctrl_c_inside_a_step_leaves_the_engine_usable(engine, monkeypatch):
         patch.setattr(device, "submit", lambda step: (os.kill(os.getpid(), signal.SIGINT), submit(step)))
         engine.generate("hello", ignore_eos=True)
     assert engine.generate("hello", max_tokens=5, temperature=0) == want
-    assert engine._runner.pool.free == engine._runner.pool.pages
+    assert engine._runner.cache.idle
 
 
 def test_logits_that_are_not_finite_are_an_error(engine, monkeypatch):

@@ -21,8 +21,9 @@ class PacedDevice:
     def __init__(self, device):
         self._device, self._results, self._sampled = device, deque(), np.zeros(1, np.int32)
         self._first_tokens = {}  # by a sequence's first page
-        self.description, self.pages = device.description, device.pages
-        self.logits, self.close = device.logits, device.close
+
+    def __getattr__(self, name):
+        return getattr(self._device, name)
 
     def submit(self, step):
         tokens = np.array([max(self._sampled[-1 - t], 0) if t < 0 else t for t in step.tokens], np.int32)

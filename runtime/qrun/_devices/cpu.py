@@ -12,15 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qrun._artifact import Image
+from qrun._devices.cpu_checks import check_indices
 from qrun._devices.cpu_host import available_memory, usable_cores
 from qrun._devices.cpu_pool import Pool, Program, instruction_sets, open_library, reserve
 from qrun._errors import RunError
-from qrun._plan import Argument
+from qrun._pages import divide_memory
+from qrun._plan import Argument, Plan
 from qrun._step import SAMPLING, Indices, Limits, Step
 
 MOST_THREADS = 1024
 CACHE_SHARE = 0.8  # of the memory that the weights leave
-_TOKEN_INPUTS = ("tokens", "positions", "lengths", "slots", "page_starts")
 
 
 class CpuDevice:
@@ -43,21 +44,21 @@ class CpuDevice:
 
         self._weights: _Weights | None = _Weights(image)
         weights = self._weights.memory
-        group = plan.caches["kv"]
-        table_size = limits.sequences * -(-limits.context // group.page_tokens)
         available = available_memory()
         # Weights that crowd memory can be read again from their file, so the cache always gets a part.
         room = int(CACHE_SHARE * max(available - weights.size, available // 8))
-        self.pages = min(table_size, room // max(sum(group.page_bytes), 1), (2**31 - 1) // group.page_tokens)
-        caches = [reserve(self.pages * size) for size in group.page_bytes]
-        rows = {"tokens": limits.tokens, "outputs": limits.outputs}
+        self._shares = shares = divide_memory(plan, limits, room)
+        self.pages, self.window_pages, self.seats = shares
+        caches = {
+            name: [reserve(shares.of(name) * size) for size in group.page_bytes] for name, group in plan.caches.items()
+        }
+        states = [reserve(shares.seats * size) for size in plan.state_bytes]
         self._buffers = {
             # A kernel may read, but not use, one vector past the last row.
-            name: reserve(buffer.row_bytes * (rows[buffer.rows] if isinstance(buffer.rows, str) else buffer.rows) + 64)
+            name: reserve(buffer.row_bytes * buffer.row_count(limits.tokens, limits.outputs) + 64)
             for name, buffer in plan.buffers.items()
         }
-        sizes = dict.fromkeys(_TOKEN_INPUTS, limits.tokens) | {"output_rows": limits.outputs, "pages": table_size}
-        self._inputs = {name: np.zeros(size, np.int32) for name, size in sizes.items()}
+        self._inputs = {name: np.zeros(size, np.int32) for name, size in _input_sizes(plan, limits).items()}
         self._inputs["sampling"] = np.zeros(limits.outputs, SAMPLING)
 
         @cache
@@ -73,13 +74,15 @@ class CpuDevice:
                 case "buffer":
                     return self._buffers[argument.name].ctypes.data + int(argument.value)
                 case "cache":
-                    return caches[int(argument.value)].ctypes.data
+                    return caches[argument.name][int(argument.value)].ctypes.data
+                case "state":
+                    return states[int(argument.value)].ctypes.data
                 case "input":
                     return self._inputs[argument.name].ctypes.data
             raise RunError(f"This qrun cannot pass a {argument.kind} on the CPU. Upgrade it.")
 
         self._program = Program(plan.programs["text"], kernel, address)
-        self._caches = caches
+        self._caches, self._states = caches, states
         self._latest = self._buffers["sampled"].view(np.int32)
         self._sampled: deque[Indices] = deque()
         self._running = threading.Lock()  # `close` must not unmap memory under a step
@@ -108,30 +111,37 @@ class CpuDevice:
         rows = self._buffers["logits"][: 4 * outputs * pitch].view(np.float32).reshape(outputs, pitch)
         return rows[:, : self._plan.vocabulary].copy()
 
+    def write(self, buffer: str, values: Indices) -> None:
+        self._buffers[buffer][: values.nbytes].view(np.int32)[:] = values.reshape(-1)
+
+    def read(self, buffer: str, count: int) -> Indices:
+        return self._buffers[buffer][: 4 * count].view(np.int32).copy()
+
     def close(self) -> None:
         with self._running:
             self._stop()
             self._weights = None
             self._caches.clear()
+            self._states.clear()
             self._buffers.clear()
 
     def _check(self, step: Step) -> None:
-        """The kernels trust their indices, so a wrong one must stop here."""
         for name, array in self._inputs.items():
             if (size := len(getattr(step, name))) > len(array):
                 raise RunError(f"A step has {size} {name}, and the device has room for {len(array)}.")
-        page_tokens = self._plan.caches["kv"].page_tokens
-        ends = zip(step.page_starts.tolist(), step.lengths.tolist(), strict=True)
-        # On the few values of a decode step, lists are quicker than NumPy.
-        for name, numbers, stop in (
-            ("token id", step.tokens.tolist(), self._plan.vocabulary),
-            ("cache slot", step.slots.tolist(), self.pages * page_tokens),
-            ("cache page", step.pages.tolist(), self.pages),
-            ("output row", step.output_rows.tolist(), len(step.tokens)),
-            ("page table entry", [start + (length - 1) // page_tokens for start, length in ends], len(step.pages)),
-        ):
-            if numbers and not 0 <= min(numbers) <= max(numbers) < stop:
-                raise RunError(f"A step's {name} lies outside 0 to {stop - 1}.")
+        check_indices(step, self._plan, self._shares)
+
+
+def _input_sizes(plan: Plan, limits: Limits) -> dict[str, int]:
+    """An input is copied at every step, so those that the plan has no use for are left out."""
+    sizes = dict.fromkeys(("tokens", "positions", "lengths"), limits.tokens) | {"output_rows": limits.outputs}
+    for name, group in plan.caches.items():
+        prefix = "" if name == "kv" else f"{name}_"
+        sizes |= dict.fromkeys((f"{prefix}slots", f"{prefix}page_starts"), limits.tokens)
+        sizes[f"{prefix}pages"] = limits.sequences * -(-limits.context // group.page_tokens)
+    others = {"starts": limits.sequences + 1, "seats": limits.sequences, "long_ropes": limits.tokens}
+    used = plan.inputs()
+    return sizes | {name: size for name, size in others.items() if name in used}
 
 
 class _Weights:

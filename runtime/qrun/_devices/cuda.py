@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qrun._artifact import Image
+from qrun._devices import cuda_spans
 from qrun._devices.cuda_driver import Bytes, Driver, Handle
 from qrun._devices.cuda_memory import Memory
 from qrun._devices.cuda_program import Program
@@ -42,9 +43,9 @@ class CudaDevice:
                 )
             self._memory = Memory(driver, image, limits)
             self._program = Program(driver, image, self._memory)
-            self.pages = self._memory.pages
-            table_pages = min(limits.sequences, limits.tokens) * -(-limits.context // plan.caches["kv"].page_tokens)
-            input_bytes = 4 * (8 * limits.tokens + 5 * limits.outputs + table_pages) + 256
+            self.pages, self.window_pages, self.seats = self._memory.shares
+            self._extras = sorted(plan.inputs() & {"window_slots", "seats", "starts", "long_ropes"})
+            input_bytes = _input_bytes(plan, limits)
             self._inputs = driver.allocate(input_bytes)
             self._idle = deque(
                 _Flight(
@@ -70,7 +71,7 @@ class CudaDevice:
             "short_tokens": len(short_rows),
             "tiles": len(tiles),
         }
-        # The counts fix every length but the last, so a graph finds each array where it was.
+        # The counts fix every length but that of "pages", which goes last, so a graph finds each array where it was.
         arrays: dict[str, NDArray[Any]] = {
             "tokens": step.tokens,
             "positions": step.positions,
@@ -81,13 +82,23 @@ class CudaDevice:
             "sampling": step.sampling,
             "short_rows": short_rows,
             "tiles": tiles,
-            "pages": step.pages,
         }
+        for name in self._extras:
+            arrays[name] = getattr(step, name)
+        if self._plan.state_bytes:
+            for name, spans in cuda_spans.divide(step, self._plan).items():
+                arrays[name], counts[name] = spans, len(spans)
+        if "window" in self._plan.caches:  # both groups' tables share one array, and so one address
+            arrays["window_page_starts"] = step.window_page_starts + np.int32(len(step.pages))
+            arrays["pages"] = np.concatenate((step.pages, step.window_pages))
+        else:
+            arrays["pages"] = step.pages
         addresses, used, staging = {}, 0, flight.inputs.data
         for name, array in arrays.items():
             addresses[name] = self._inputs + used
             staging[used : used + array.nbytes] = array.tobytes()
             used += -(-array.nbytes // 16) * 16
+        addresses["window_pages"] = addresses["pages"]
 
         driver.enter()
         driver.upload(self._inputs, flight.inputs[:used])
@@ -111,11 +122,32 @@ class CudaDevice:
             self._driver.wait()
         return rows[:, : self._plan.vocabulary]
 
+    def write(self, buffer: str, values: Indices) -> None:
+        values = np.ascontiguousarray(values)
+        self._driver.enter()
+        self._driver.upload(self._memory.buffers[buffer], values)
+        self._driver.wait()
+
+    def read(self, buffer: str, count: int) -> Indices:
+        values = np.empty(count, np.int32)
+        self._driver.enter()
+        self._driver.download(values, self._memory.buffers[buffer])
+        self._driver.wait()
+        return values
+
     def close(self) -> None:
         self._idle.clear()  # their memory is about to go
         self._in_flight.clear()
         self._program.close()
         self._driver.close()
+
+
+def _input_bytes(plan: Plan, limits: Limits) -> int:
+    """Room for the largest step. Each array may need 16 bytes more for alignment."""
+    sequences = min(limits.sequences, limits.tokens)
+    tables = sum(sequences * -(-limits.context // group.page_tokens) for group in plan.caches.values())
+    spans = 4 * (2 * sequences + limits.tokens) if plan.state_bytes else 0
+    return 4 * (11 * limits.tokens + 5 * limits.outputs + 2 * sequences + spans + tables) + 512
 
 
 def _divide_attention(step: Step, plan: Plan) -> tuple[Indices, Indices]:

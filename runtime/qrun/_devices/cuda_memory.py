@@ -1,4 +1,4 @@
-"""What an artifact keeps in GPU memory: its weights, its buffers and its caches."""
+"""What an artifact keeps in GPU memory: its weights, buffers, caches and recurrent state."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from qrun._artifact import Image
 from qrun._devices.cuda_driver import Driver
 from qrun._errors import RunError
+from qrun._pages import divide_memory
 from qrun._step import Limits
 
 _PIECE_BYTES = 8 << 20
@@ -18,20 +19,18 @@ class Memory:
 
     def __init__(self, driver: Driver, image: Image, limits: Limits) -> None:
         plan = image.plan
-        counts = {"tokens": limits.tokens, "outputs": limits.outputs}
-        self.rows = {name: counts[b.rows] if isinstance(b.rows, str) else b.rows for name, b in plan.buffers.items()}
+        self.rows = {name: buffer.row_count(limits.tokens, limits.outputs) for name, buffer in plan.buffers.items()}
         sizes = {name: self.rows[name] * buffer.row_bytes for name, buffer in plan.buffers.items()}
         weight_bytes = max(stop for _, stop in image.tensors.values())
         fixed_bytes = weight_bytes + sum(sizes.values())
 
         free, total = driver.memory()
         allowed = min(int(total * limits.memory_fraction), free - _RESERVE_BYTES)
-        cache = plan.caches["kv"]
-        useful = limits.sequences * -(-limits.context // cache.page_tokens)
-        self.pages = min(useful, (allowed - fixed_bytes) // sum(cache.page_bytes), 2**31 // cache.page_tokens - 1)
-        if self.pages < 1:
+        self.shares = shares = divide_memory(plan, limits, allowed - fixed_bytes)
+        if min(map(shares.of, plan.caches)) < 1:
+            needed = fixed_bytes + sum(plan.state_bytes)
             raise RunError(
-                f"The model needs {fixed_bytes / 2**30:.1f} GiB before any cache, but {driver.name} has "
+                f"The model needs {needed / 2**30:.1f} GiB before any cache, but {driver.name} has "
                 f"{free / 2**30:.1f} GiB free and --gpu-memory-utilization allows "
                 f"{total * limits.memory_fraction / 2**30:.1f}. Free some memory, raise that, or use a smaller model."
             )
@@ -41,7 +40,11 @@ class Memory:
         self.buffers = {name: driver.allocate(size) for name, size in sizes.items()}
         for name, size in sizes.items():
             driver.zero(self.buffers[name], size)
-        self.caches = {"kv": [driver.allocate(self.pages * size) for size in cache.page_bytes]}
+        self.caches = {
+            name: [driver.allocate(shares.of(name) * size) for size in group.page_bytes]
+            for name, group in plan.caches.items()
+        }
+        self.states = [driver.allocate(shares.seats * size) for size in plan.state_bytes]
         _upload(driver, image, base, weight_bytes)
 
 

@@ -90,6 +90,8 @@ class Program:
                 return struct.pack("<Q", memory.buffers[name] + value)
             case "cache":
                 return struct.pack("<Q", memory.caches[name][int(value)])
+            case "state":
+                return struct.pack("<Q", memory.states[int(value)])
             case "tensor_map":
                 row_bytes = self._plan.buffers[name].row_bytes
                 return self._driver.tensor_map(memory.buffers[name], memory.rows[name], row_bytes, int(value))

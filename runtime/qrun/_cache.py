@@ -1,0 +1,97 @@
+"""What each sequence holds of a device's cache and state.
+
+A device runs steps in order, so a page or a seat may go to a new owner while a step that uses it is still in flight.
+It must not have two owners within one step.
+"""
+
+from collections.abc import Sequence
+
+from qrun._pages import PagePool, decode_pages, empty_table, pages_needed
+from qrun._plan import Plan
+from qrun._step import Device
+
+
+class Lease:
+    def __init__(self) -> None:
+        self.table = empty_table()
+        self.window_table = empty_table()
+        self.behind = 0  # how many pages have left the front of `window_table`
+        self.seat = empty_table()  # one, or none
+
+
+class WindowPool(PagePool):
+    def __init__(self, pages: int, plan: Plan) -> None:
+        group = plan.caches["window"]
+        super().__init__(pages, group.page_tokens)
+        self.window = group.window
+        self.decode_pages = decode_pages(group)
+
+    def end(self, lease: Lease) -> int:
+        """The first position that a lease has no page for."""
+        return (lease.behind + len(lease.window_table)) * self.page_tokens
+
+    def extend(self, lease: Lease, stop: int) -> int:
+        """Take pages for the positions before `stop`, or as many as are free. Returns how far they reach."""
+        if stop > (end := self.end(lease)):
+            stop = min(stop, end + self.free * self.page_tokens)
+            self.grow(lease.window_table, stop - lease.behind * self.page_tokens)
+        return stop
+
+    def slide(self, lease: Lease, position: int) -> None:
+        """Free the pages that no token from this position on will see."""
+        if (count := (position + 1 - self.window) // self.page_tokens - lease.behind) > 0:
+            self.release(lease.window_table, count)
+            lease.behind += count
+
+
+class Cache:
+    def __init__(self, device: Device, plan: Plan) -> None:
+        self._groups = plan.caches
+        self.kv = PagePool(device.pages, plan.caches["kv"].page_tokens)
+        self.window = WindowPool(device.window_pages, plan) if "window" in plan.caches else None
+        self.seats = PagePool(device.seats, 1) if plan.state_bytes else None
+        self.long_rope = plan.long_rope
+        self.plain = not (self.window or self.seats or self.long_rope)  # whether a step needs only the "kv" tables
+
+    @property
+    def idle(self) -> bool:
+        return all(pool.free == pool.pages for pool in (self.kv, self.window, self.seats) if pool)
+
+    def reach(self, sequences: int = 1) -> int:
+        """How long each of so many sequences can grow at once."""
+        if self.seats and self.seats.pages < sequences:
+            return 0
+        tokens = self.kv.pages // sequences * self.kv.page_tokens
+        if self.window and (pages := self.window.pages // sequences) < self.window.decode_pages:
+            return min(tokens, pages * self.window.page_tokens)
+        return tokens
+
+    def holds(self, lengths: Sequence[int], step_tokens: int) -> bool:
+        """Whether these sequences fit together, with no chunk cut short."""
+        pools = {"kv": self.kv, "window": self.window}
+        return (not self.seats or len(lengths) <= self.seats.pages) and all(
+            pages_needed(self._groups[name], lengths, step_tokens) <= pool.pages for name, pool in pools.items() if pool
+        )
+
+    def longest_chunk(self, length: int) -> int:
+        """The most tokens that a lone sequence of this length can bring to a step, at any position."""
+        window = self.window
+        if not window or window.pages_for(length) <= window.pages:
+            return length
+        return (window.pages - 1) * window.page_tokens + 2 - window.window
+
+    def take(self, lease: Lease, stop: int) -> bool:
+        """Get all that the positions before `stop` need, if it is free."""
+        return (
+            self.kv.grow(lease.table, stop)
+            and (not self.window or self.window.extend(lease, stop) == stop)
+            and (not self.seats or self.seats.grow(lease.seat, 1))
+        )
+
+    def release(self, lease: Lease) -> None:
+        self.kv.release(lease.table)
+        if self.window:
+            self.window.release(lease.window_table)
+            lease.behind = 0
+        if self.seats:
+            self.seats.release(lease.seat)
