@@ -120,9 +120,9 @@ def describe(config: Mapping[str, Any], tensors: Weights) -> Graph:
 
 def _describe(config: Settings, weights: Weights) -> tuple[Graph, list[str]]:
     architecture = _architectures.find(config)
-    model = Builder(config, weights, architecture.CONTEXT)
+    model = Builder(config, architecture.DEFAULTS, weights)
     architecture.describe(model)
-    return Graph(architecture.MODEL_TYPE, tuple(model.operations), model.context), model.notes
+    return model.graph(architecture.MODEL_TYPE), model.notes
 
 
 def _open(location: Location, overrides: Overrides) -> tuple[Contents, Settings | None]:

@@ -54,7 +54,7 @@ def config(stated: Settings, overrides: Overrides) -> Settings:
         changes["rope_parameters"] = rope.merged(old, rope_changes)
         if rope.ORIGINAL in rope_changes:
             changes.setdefault(rope.ORIGINAL, None)  # a top-level one would outrank it
-    return Settings(own.values | changes, f"{own.origin} with {FLAG}")
+    return Settings(dict.fromkeys(own.nulls) | own.values | changes, f"{own.origin} with {FLAG}")
 
 
 def apply(contents: Contents, overrides: Overrides) -> Contents:

@@ -1,27 +1,29 @@
 """A checkpoint's tensors, as the matrices and vectors that an architecture asks for. None goes unaccounted."""
 
 import re
+import sys
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from qcompile import _formats
+from qcompile import _formats, _stacks
 from qcompile._architectures import wrappers
 from qcompile._architectures.builder import Weights
 from qcompile._architectures.decoder import HEAD, TABLE
 from qcompile._containers import Contents
-from qcompile._containers.tensor import FLOATS, Tensor
+from qcompile._containers.tensor import FLOATS, MAX_TENSORS, Tensor
 from qcompile._errors import CompileError
 from qcompile._graph import Vector
 from qcompile._matrix import Matrix
 from qcompile_kernels.encoding import STORAGE, widen
 
+DRAFTS = "drafts further tokens, which only speculative decoding needs"
 HARMLESS = {
     r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)": "rope frequencies are computed from the config",
     **_formats.CALIBRATION,
     wrappers.OTHER_SENSES: "for images or sound, which are not taken",
-    r"(model\.)?mtp(_layers)?\..*": "drafts further tokens, which only speculative decoding needs",
+    wrappers.DRAFTING: DRAFTS,
     r"v_head\.summary\.(weight|bias)": "a value head, which only training needs",
 }
 SAMPLED_ROWS = 4
@@ -47,13 +49,16 @@ class StoredWeights(Weights):
         renamed = wrappers.usual_names(contents.tensors, contents.config.origin)
         if contents.config.flag("tie_word_embeddings"):
             renamed |= _head_as_table({name: renamed.get(name, name) for name in contents.tensors})
-        self._tensors = {renamed.get(name, name): tensor for name, tensor in contents.tensors.items()}
-        self._renamed = {usual: name for name, usual in renamed.items()}
+        named = {renamed.get(name, name): name for name in contents.tensors}
+        self._tensors: dict[str, Tensor] = {}
+        self._renamed: dict[str, str] = {}
         self._modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for name, tensor in self._tensors.items():
-            # A part can have dots of its own, as in weight.absmax, so a tensor is filed under three prefixes.
-            for dot in list(re.finditer(r"\.", name[:1024]))[-3:]:
-                self._modules[name[: dot.start()]][name[dot.end() :]] = tensor
+        for name, stored in named.items():
+            for usual, tensor in _stacks.usual_tensors(name, contents.tensors[stored], named):
+                self._file(usual, tensor, stored)
+        # MLX adds the 1 to such norms in the same step in which it moves a convolution's taps to the middle axis.
+        filters = (tensor.shape for name, tensor in self._tensors.items() if name.endswith(".conv1d.weight"))
+        self.norms_hold_one = any(len(shape) == 3 and shape[1] > shape[2] == 1 for shape in filters)
         self._matrices: dict[str, Matrix] = {}
         self._used: set[str] = set()
         self._ignored = dict(contents.ignored)
@@ -79,16 +84,10 @@ class StoredWeights(Weights):
         return matrix
 
     def vector(self, name: str, length: int) -> Vector:
-        if (tensor := self._tensors.get(name)) is None:
-            raise self._missing(name)
-        tensor.expect(tuple(FLOATS), (length,))
-        self._used.add(name)
-        if tensor.file.fetch:  # not worth a request; it differs from the others, as equal vectors are stored once
-            return np.full(length, len(self._used), np.float32)
-        dtype = FLOATS[tensor.dtype]
-        stored = tensor.whole(STORAGE[dtype])
-        tensor.require_finite(stored, dtype, "values")
-        return widen(stored, dtype)
+        return self._floats(name, (length,))
+
+    def filters(self, name: str, channels: int, taps: int) -> Vector:
+        return self._floats(name, (channels, 1, taps), (channels, taps), (channels, taps, 1)).reshape(channels, taps)
 
     def drop_copy(self, module: str, original: Matrix) -> bool:
         copy = self._read(module)
@@ -104,10 +103,16 @@ class StoredWeights(Weights):
     def account(self) -> dict[str, str]:
         """Why each unused tensor does not matter. Call this once the graph is built."""
         ignored, unexplained = dict(self._ignored), []
+        harmless = [(re.compile(pattern), why) for pattern, why in HARMLESS.items()]
+        # DeepSeek numbers its drafting layers after the others, and only they have an enorm.
+        marked = (name.removesuffix("enorm.weight") for name in self._tensors if name.endswith(".enorm.weight"))
+        drafting = tuple(layer for layer in marked if re.fullmatch(r"model\.layers\.\d+\.", layer))
         for name, tensor in self._tensors.items():
             if name in self._used:
                 continue
-            if reason := next((why for pattern, why in HARMLESS.items() if re.fullmatch(pattern, name)), None):
+            if name.startswith(drafting):
+                ignored[tensor.name] = DRAFTS
+            elif reason := next((why for pattern, why in harmless if pattern.fullmatch(name)), None):
                 ignored[tensor.name] = reason
             else:
                 unexplained.append(tensor)
@@ -118,6 +123,29 @@ class StoredWeights(Weights):
                 "change its answers. Check the config's architecture and layer count, or remove what is not needed."
             )
         return ignored
+
+    def _file(self, name: str, tensor: Tensor, stored: str) -> None:
+        if (other := self._tensors.setdefault(name, tensor)) is not tensor:
+            raise CompileError(f"{other} and {tensor} are both the model's {name}. Remove the stale one.")
+        if len(self._tensors) > MAX_TENSORS:
+            raise tensor.file.damaged(f"it stacks more than {MAX_TENSORS:,} tensors")
+        if stored != name:
+            self._renamed[name] = stored
+        # A part can have dots of its own, as in weight.absmax.
+        dot = name.find(".weight.") if ".weight." in name else name.rfind(".")
+        self._modules[name[:dot]][sys.intern(name[dot + 1 :])] = tensor
+
+    def _floats(self, name: str, *shapes: tuple[int, ...]) -> Vector:
+        if (tensor := self._tensors.get(name)) is None:
+            raise self._missing(name)
+        tensor.expect(tuple(FLOATS), tensor.shape if tensor.shape in shapes else shapes[0])
+        self._used.add(name)
+        if tensor.file.fetch:  # not worth a request; it differs from the others, as equal vectors are stored once
+            return np.full(tensor.shape, len(self._used), np.float32)
+        dtype = FLOATS[tensor.dtype]
+        stored = tensor.whole(STORAGE[dtype])
+        tensor.require_finite(stored, dtype, "values")
+        return widen(stored, dtype)
 
     def _has_matrix(self, module: str) -> bool:
         return bool(self._modules.get(module, {}).keys() - {"bias"})

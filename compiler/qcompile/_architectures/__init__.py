@@ -2,14 +2,14 @@
 
 MODEL_TYPE: str                     the config's model_type
 CLASS: str                          the entry in the config's architectures
-CONTEXT: int                        that class's default for max_position_embeddings
+DEFAULTS: dict[str, Any]            that class's defaults. They also name the options that only some families take
 describe(model: Builder) -> None    adds the operations
 """
 
 import importlib
 import pkgutil
 from functools import cache
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 from qcompile._architectures.builder import Builder
 from qcompile._errors import CompileError
@@ -19,7 +19,7 @@ from qcompile._json import Settings
 class Architecture(Protocol):
     MODEL_TYPE: str
     CLASS: str
-    CONTEXT: int
+    DEFAULTS: dict[str, Any]
 
     def describe(self, model: Builder) -> None: ...
 
@@ -35,11 +35,13 @@ def find(config: Settings) -> Architecture:
     """Where the config gives both a model type and classes, both must fit."""
     model_type, classes = config.text("model_type", ""), config.items("architectures", str, [])
     plain = [name.removeprefix("FSDP").lower() for name in classes]  # sharded training renames the class
+    # A language model that was saved out of its wrapper may keep the wrapper's class, or have a type of its own.
+    plain = [name.replace("forconditionalgeneration", "forcausallm") for name in plain]
     for known in architectures():
-        class_fits = known.CLASS.lower() in plain
-        if (model_type == known.MODEL_TYPE and (class_fits or not classes)) or (class_fits and not model_type):
+        type_fits, class_fits = model_type.removesuffix("_text") == known.MODEL_TYPE, known.CLASS.lower() in plain
+        if (type_fits and (class_fits or not classes)) or (class_fits and not model_type):
             return known
-    listed = ", ".join(f"{known.MODEL_TYPE} ({known.CLASS})" for known in architectures())
+    listed = ", ".join(known.MODEL_TYPE for known in architectures()) + ", each with its ForCausalLM class"
     if not model_type and not classes:
         raise CompileError(f"{config.origin} has no model_type or architectures. Use a model of these types: {listed}.")
     named = f"{model_type} ({', '.join(classes)})" if model_type and classes else model_type or ", ".join(classes)

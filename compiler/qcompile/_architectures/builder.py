@@ -1,18 +1,27 @@
 """What an architecture builds its graph with. Weights go by their Hugging Face names."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
 
 from qcompile import _graph
-from qcompile._graph import Operation, Value, Vector
+from qcompile._graph import Affine, Graph, Operation, Value, Vector
 from qcompile._json import Settings
-from qcompile._matrix import Matrix
-from qcompile_kernels.activation import Activation
+from qcompile._matrix import Matrix, pick
 
 ROWS, COLUMNS = 0, 1
+Rows = range | NDArray[np.int64]
+T = TypeVar("T")
 
 
 class Weights(ABC):
     """Where weights come from. A source that makes them up needs only the first two methods."""
+
+    norms_hold_one = False  # norms that multiply by 1 + w are stored as that sum
 
     @abstractmethod
     def matrix(self, module: str, rows: int, columns: int) -> Matrix:
@@ -21,6 +30,10 @@ class Weights(ABC):
     @abstractmethod
     def vector(self, name: str, length: int) -> Vector:
         """A tensor such as model.norm.weight."""
+
+    def filters(self, name: str, channels: int, taps: int) -> Vector:
+        """The weight of a convolution that keeps its channels apart, as [channels, taps]."""
+        return self.vector(name, channels * taps).reshape(channels, taps)
 
     def has(self, name: str, expected: bool) -> bool:
         """Whether an optional tensor or module exists. `expected` is what the config implies."""
@@ -36,56 +49,116 @@ class Weights(ABC):
 
 
 class Builder:
-    def __init__(self, config: Settings, weights: Weights, default_context: int) -> None:
-        self.config = config
-        self.weights = weights
-        self.context = config.integer("max_position_embeddings", default_context)
+    def __init__(self, stated: Settings, defaults: Mapping[str, Any], weights: Weights) -> None:
+        self.stated, self.defaults, self.weights = stated, defaults, weights
+        self.config = Settings({**defaults, **stated.values}, stated.origin)
+        self.context = self.config.integer("max_position_embeddings")
+        self.epsilon = self.config.number("rms_norm_eps", 1e-6)
+        self.norms_add_one = False  # the architecture's norms multiply by 1 + w
+        self.logit_cap, self.long_rope = 0.0, 0
         self.operations: list[Operation] = []
         self.notes: list[str] = []
+        self._known: dict[Hashable, object] = {}
+
+    def graph(self, architecture: str) -> Graph:
+        """A window as long as the context hides nothing. Only now is the context known, since a rope may stretch it."""
+        operations = tuple(
+            replace(each, window=0) if isinstance(each, _graph.Attention) and each.window >= self.context else each
+            for each in self.operations
+        )
+        windows = sorted({each.window for each in operations if isinstance(each, _graph.Attention)} - {0})
+        if len(windows) > 1:
+            raise self.config.unsupported(f"a sliding_window of several sizes, {windows[:8]},", "windows of one size")
+        return Graph(architecture, operations, self.context, self.logit_cap, self.long_rope)
+
+    def once(self, key: Hashable, find: Callable[[], T]) -> T:
+        """What the first layer to ask finds holds for every layer."""
+        if key not in self._known:
+            self._known[key] = find()
+        return cast(T, self._known[key])
+
+    def enabled(self, key: str) -> bool:
+        """For the keys where null means none, and only an absent key takes the default."""
+        return key not in self.stated.nulls and self.config.values.get(key, 0) != 0
+
+    def require(self, key: str, *allowed: object) -> None:
+        """Refuse any other value of an option."""
+        if key in self.config and self.config.values[key] not in allowed:
+            raise self.config.unsupported(f"{key} = {self.config.values[key]!r:.60}", f"{key} = {allowed[0]!r}")
 
     def size(self, key: str, *witnesses: tuple[str, int], unit: int = 1, default: int | None = None) -> int:
         """A size that the config states and these axes of matrices show, in multiples of `unit`.
 
         The tensors win when all of them contradict the config. If only some do, those have the wrong shape.
         """
-        shapes = [(self.weights.shape(module), axis) for module, axis in witnesses]
-        seen = [shape[axis] // unit for shape, axis in shapes if shape and shape[axis] % unit == 0]
-        if key not in self.config:
-            return seen[0] if seen else self.config.integer(key, default)
-        stated = self.config.integer(key)
-        if stated in seen or not seen:
-            return stated
-        self.notes.append(f"The config's {key} is {stated}, but the tensors have {seen[0]}, which was used.")
-        return seen[0]
 
-    def embed(self, table: Matrix) -> Value:
-        return self._emit(_graph.Embed(Value(table.name, table.columns), table))
+        def find() -> int:
+            shapes = [(self.weights.shape(module), axis) for module, axis in witnesses]
+            seen = [shape[axis] // unit for shape, axis in shapes if shape and shape[axis] % unit == 0]
+            if key not in self.stated:
+                return seen[0] if seen else self.config.integer(key, default)
+            stated = self.config.integer(key)
+            if stated in seen or not seen:
+                return stated
+            self.notes.append(f"The config's {key} is {stated}, but the tensors have {seen[0]}, which was used.")
+            return seen[0]
 
-    def norm(self, module: str, source: Value, epsilon: float, width: int | None = None) -> Value:
-        weight = self.weights.vector(f"{module}.weight", width or source.width)
-        return self._emit(_graph.Norm(Value(module, source.width), source, weight, epsilon))
+        return self.once(key, find)
 
-    def linear(self, module: str, source: Value, width: int, bias: bool = False, tied: Matrix | None = None) -> Value:
+    def biased(self, key: str, module: str) -> bool:
+        """Whether the config asks for these biases and the checkpoint has them, going by the first layer's."""
+        kind = module.split(".", 3)[-1]
+
+        def find() -> bool:
+            declared = self.config.flag(key)
+            if declared and not self.weights.has(f"{module}.bias", True):
+                self.notes.append(f"The config sets {key}, but {kind} has no stored bias, so none was used.")
+                return False
+            return declared
+
+        return self.once((key, kind), find)
+
+    def affine(self, module: str, rows: int, columns: int, bias: bool = False, tied: Matrix | None = None) -> Affine:
         """A stored bias is used whatever `bias` says. With `bias`, a missing one is an error."""
-        weight, offsets = tied or self.weights.matrix(module, width, source.width), None
+        weight, offsets = tied or self.weights.matrix(module, rows, columns), None
         if bias or self.weights.has(f"{module}.bias", False):
-            offsets = self.weights.vector(f"{module}.bias", width)
+            offsets = self.weights.vector(f"{module}.bias", rows)
             if not bias and not offsets.any():  # AutoGPTQ gives every layer a bias of zeros
                 offsets = None
-        return self._emit(_graph.Linear(Value(module, width), source, weight, offsets))
+        return Affine(weight, offsets)
 
-    def rope(self, source: Value, head_size: int, frequencies: Vector) -> Value:
-        return self._emit(_graph.Rope(Value(f"{source.name}.rope", source.width), source, head_size, frequencies))
+    def norm(self, module: str, source: Value, width: int | None = None, epsilon: float | None = None) -> Value:
+        weight = self.weights.vector(f"{module}.weight", width or source.width)
+        if self.norms_add_one and not (self.config.flag("norms_hold_one") or self.weights.norms_hold_one):
+            weight = weight + np.float32(1)
+        return self.emit(_graph.Norm(Value(module, source.width), source, weight, epsilon or self.epsilon))
 
-    def attention(self, name: str, query: Value, key: Value, value: Value, head_size: int, scale: float) -> Value:
-        return self._emit(_graph.Attention(Value(name, query.width), query, key, value, head_size, scale))
+    def linear(self, module: str, source: Value, width: int, bias: bool = False, tied: Matrix | None = None) -> Value:
+        weights = self.affine(module, width, source.width, bias, tied)
+        return self.emit(_graph.Linear(Value(module, width), source, *weights))
 
-    def gate(self, name: str, gate: Value, up: Value, activation: Activation) -> Value:
-        return self._emit(_graph.Gate(Value(name, gate.width), gate, up, activation))
+    def linears(self, module: str, source: Value, parts: Mapping[str, Rows], bias: bool = False) -> list[Value]:
+        """Cut one stored projection into several, which together hold each of its rows once."""
+        whole = self.affine(module, sum(map(len, parts.values())), source.width, bias)
+        return [
+            self.emit(_graph.Linear(Value(name, len(rows)), source, *part(whole, name, rows)))
+            for name, rows in parts.items()
+        ]
 
     def add(self, residual: Value, update: Value) -> Value:
-        return self._emit(_graph.Add(Value(f"{update.name}.add", residual.width), residual, update))
+        return self.emit(_graph.Add(Value(f"{update.name}.add", residual.width), residual, update))
 
-    def _emit(self, operation: Operation) -> Value:
+    def emit(self, operation: Operation) -> Value:
         self.operations.append(operation)
         return operation.output
+
+
+def part(whole: Affine, name: str, rows: Rows) -> Affine:
+    return Affine(pick(whole.weight, name, rows), None if whole.bias is None else whole.bias[np.asarray(rows)])
+
+
+def runs(*lengths: int, repeats: int = 1) -> list[Rows]:
+    """The rows of each part of a matrix that holds a run of the first, then a run of the second, and so on."""
+    period, starts = sum(lengths), [sum(lengths[:index]) for index in range(len(lengths))]
+    spans = [range(start, start + length) for start, length in zip(starts, lengths, strict=True)]
+    return [span if repeats == 1 else (period * np.arange(repeats)[:, None] + span).ravel() for span in spans]

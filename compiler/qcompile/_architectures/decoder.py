@@ -1,24 +1,32 @@
-"""The pre-norm decoder that Llama and its relatives share."""
+"""The frame that every architecture shares: an embedding, layers of two residual blocks, a norm and a head."""
 
-from qcompile._architectures import rope
+from collections.abc import Callable
+
 from qcompile._architectures.builder import COLUMNS, ROWS, Builder
 from qcompile._errors import CompileError
-from qcompile._json import Settings
+from qcompile._graph import Embed, Value
 from qcompile._matrix import Matrix
+
+Block = Callable[[Builder, int, Value], Value]  # from a layer's number and its normed stream to an update
 
 MAX_LAYERS = 1024
 TABLE, HEAD = "model.embed_tokens", "lm_head"
-# Options of other families, which this decoder does not compute, and the value at which each does nothing.
+# Options that are refused unless an architecture's DEFAULTS name them, and the value at which each does nothing.
 FOREIGN_OPTIONS = {
+    "attention_chunk_size": 0,
     "attention_multiplier": 0,
     "attn_logit_softcapping": 0,
     "clip_qkv": 0,
     "embedding_multiplier": 1,
     "final_logit_softcapping": 0,
+    "index_topk": 0,
+    "interleaved_sliding_window": 0,
     "is_causal": True,
+    "llama_4_scaling": None,
     "logit_scale": 1,
     "logits_scaling": 1,
     "num_local_experts": 0,
+    "per_layer_config": {},
     "residual_multiplier": 1,
     "rope_interleaved": False,
     "rope_traditional": False,
@@ -28,109 +36,49 @@ FOREIGN_OPTIONS = {
 }
 
 
-def decoder(
-    model: Builder,
-    *,
-    window: int = 0,
-    qkv_bias: bool = False,
-    output_bias: bool = False,
-    mlp_bias: bool = False,
-    head_norms: bool = False,
-    default_head_size: int | None = None,
-) -> None:
-    config, first = model.config, "model.layers.0"
-    _refuse_options(config)
-    epsilon = config.number("rms_norm_eps", 1e-6)
-    hidden = model.size("hidden_size", (TABLE, COLUMNS), (f"{first}.self_attn.q_proj", COLUMNS))
-    vocabulary = model.size("vocab_size", (TABLE, ROWS), (HEAD, ROWS))
-    inner = model.size("intermediate_size", (f"{first}.mlp.up_proj", ROWS), (f"{first}.mlp.down_proj", COLUMNS))
-    heads, kv_heads, head_size = _heads(model, f"{first}.self_attn", hidden, default_head_size, head_norms)
-    frequencies, gain = rope.read(model, head_size)
-    if 0 < window < model.context:  # one as long as the context hides nothing
-        raise CompileError(
-            f"{config.origin}: a sliding_window of {window} tokens is not supported. A context of that length "
-            f"""gives the same answers: pass --hf-overrides '{{"max_position_embeddings": {window}}}'."""
-        )
-    scale = gain**2 * head_size**-0.5  # the whole head is rotated, so the rope's gain can move to the scores
-
-    table = model.weights.matrix(TABLE, vocabulary, hidden)
-    stream = model.embed(table)
-    for index in range(layer_count(config)):
-        layer = f"model.layers.{index}"
-        attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
-
-        normed = model.norm(f"{layer}.input_layernorm", stream, epsilon)
-        query = model.linear(f"{attention}.q_proj", normed, heads * head_size, qkv_bias)
-        key = model.linear(f"{attention}.k_proj", normed, kv_heads * head_size, qkv_bias)
-        value = model.linear(f"{attention}.v_proj", normed, kv_heads * head_size, qkv_bias)
-        if head_norms:
-            query = model.norm(f"{attention}.q_norm", query, epsilon, head_size)
-            key = model.norm(f"{attention}.k_norm", key, epsilon, head_size)
-        query, key = model.rope(query, head_size, frequencies), model.rope(key, head_size, frequencies)
-        attended = model.attention(attention, query, key, value, head_size, scale)
-        stream = model.add(stream, model.linear(f"{attention}.o_proj", attended, hidden, output_bias))
-
-        normed = model.norm(f"{layer}.post_attention_layernorm", stream, epsilon)
-        gate = model.linear(f"{mlp}.gate_proj", normed, inner, mlp_bias)
-        up = model.linear(f"{mlp}.up_proj", normed, inner, mlp_bias)
-        gated = model.gate(mlp, gate, up, "silu")
-        stream = model.add(stream, model.linear(f"{mlp}.down_proj", gated, hidden, mlp_bias))
-
-    model.linear(HEAD, model.norm("model.norm", stream, epsilon), vocabulary, tied=_tied(model, table))
+def decoder(model: Builder, mix: Block, feed: Block, *, scaled_embedding: bool = False) -> None:
+    """Each block reads a norm of the stream, and adds its result to the stream."""
+    table, stream = embed(model, scaled_embedding)
+    for layer in layers(model):
+        name = f"model.layers.{layer}"
+        stream = model.add(stream, mix(model, layer, model.norm(f"{name}.input_layernorm", stream)))
+        stream = model.add(stream, feed(model, layer, model.norm(f"{name}.post_attention_layernorm", stream)))
+    head(model, table, stream)
 
 
-def layer_count(config: Settings) -> int:
-    return config.integer("num_hidden_layers", 32, most=MAX_LAYERS)
-
-
-def declared_bias(model: Builder, key: str, module: str) -> bool:
-    """Whether the config asks for these biases and the checkpoint has them, going by the first layer's."""
-    declared = model.config.flag(key)
-    if declared and not model.weights.has(f"model.layers.0.{module}.bias", True):
-        model.notes.append(f"The config sets {key}, but {module} has no stored bias, so none was used.")
-        return False
-    return declared
-
-
-def _refuse_options(config: Settings) -> None:
-    if (activation := config.text("hidden_act", "silu")) not in ("silu", "swish"):
-        raise config.unsupported(f"the activation {activation!r} (hidden_act)", "silu")
-    for key, idle in FOREIGN_OPTIONS.items():
-        if key in config and config.values[key] != idle:
-            raise config.unsupported(f"{key} = {config.values[key]!r:.60}", "no such option")
-    for kind in config.items("layer_types", str, []):
-        if kind not in ("full_attention", "sliding_attention"):
-            raise config.unsupported(f"the layer type {kind!r}", "full attention in every layer")
-
-
-def _heads(
-    model: Builder, attention: str, hidden: int, default_size: int | None, head_norms: bool
-) -> tuple[int, int, int]:
+def embed(model: Builder, scaled: bool) -> tuple[Matrix, Value]:
+    """If `scaled`, rows are multiplied by the square root of their width."""
     config = model.config
-    heads = config.integer("num_attention_heads", 32)
-    if "head_dim" in config:  # the tensors show only its product with the head count, so they cannot overrule it
-        head_size = config.integer("head_dim")
-    else:
-        queries = (f"{attention}.q_proj", ROWS), (f"{attention}.o_proj", COLUMNS)
-        head_size = model.size("head_dim", *queries, unit=heads, default=default_size or max(hidden // heads, 1))
-    if model.weights.shape(TABLE):
-        model.weights.matrix(f"{attention}.q_proj", heads * head_size, hidden)  # a wrong head size is reported here
-    pairs = (f"{attention}.k_proj", ROWS), (f"{attention}.v_proj", ROWS)
-    kv_heads = model.size("num_key_value_heads", *pairs, unit=head_size, default=heads)
-    # Unless something else shows the head size, a wrong count of query heads looks just like this. But a config that
-    # gives equal counts has most likely left out the grouping.
-    stated, sized = config.integer("num_key_value_heads", heads), head_norms or "head_dim" in config
-    if stated not in (kv_heads, heads) and not (sized or "rotary_dim" in config):
-        raise CompileError(
-            f"{config.origin}: num_attention_heads ({heads}) and num_key_value_heads ({stated}) do not fit "
-            f"{attention}.k_proj, and either could be the wrong one. Correct it, or state head_dim."
-        )
-    if heads % kv_heads or head_size % 2:
-        raise CompileError(
-            f"{config.origin}: {heads} query heads of size {head_size} cannot share {kv_heads} key heads. The size "
-            "must be even and the counts must divide. Check that the weights and the config come from the same model."
-        )
-    return heads, kv_heads, head_size
+    for key, idle in FOREIGN_OPTIONS.items():
+        if key in config and key not in model.defaults and config.values[key] != idle:
+            raise config.unsupported(f"{key} = {config.values[key]!r:.60}", "no such option")
+    hidden = model.size("hidden_size", (TABLE, COLUMNS), ("model.layers.0.self_attn.q_proj", COLUMNS), (HEAD, COLUMNS))
+    table = model.weights.matrix(TABLE, model.size("vocab_size", (TABLE, ROWS), (HEAD, ROWS)), hidden)
+    return table, model.emit(Embed(Value(TABLE, hidden), table, hidden**0.5 if scaled else 1.0))
+
+
+def head(model: Builder, table: Matrix, stream: Value) -> None:
+    model.linear(HEAD, model.norm("model.norm", stream), table.rows, tied=_tied(model, table))
+    if model.enabled("final_logit_softcapping"):
+        model.logit_cap = model.config.number("final_logit_softcapping")
+
+
+def layers(model: Builder) -> range:
+    return range(model.config.integer("num_hidden_layers", most=MAX_LAYERS))
+
+
+def layers_of_type(model: Builder, special: str, usual: Callable[[int], bool]) -> list[bool]:
+    """Which layers are of this type, and not full attention. `usual` decides if the config has no layer_types."""
+    config = model.config
+    if "layer_types" not in config:
+        return [usual(layer) for layer in layers(model)]
+    kinds = config.items("layer_types", str)
+    for kind in kinds:
+        if kind not in ("full_attention", special):
+            raise config.unsupported(f"the layer type {kind[:60]!r}", f"full_attention and {special} layers")
+    if len(kinds) < len(layers(model)):
+        raise config.invalid("layer_types", f"a list with an entry for each of the {len(layers(model))} layers")
+    return [kinds[layer] == special for layer in layers(model)]
 
 
 def _tied(model: Builder, table: Matrix) -> Matrix | None:

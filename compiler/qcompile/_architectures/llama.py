@@ -1,18 +1,16 @@
 """Llama 1 to 3, and the many models that borrow its class."""
 
+from functools import partial
+
+from qcompile._architectures.attention import attention, sliding
 from qcompile._architectures.builder import Builder
-from qcompile._architectures.decoder import declared_bias, decoder
+from qcompile._architectures.decoder import decoder
+from qcompile._architectures.mlp import mlp
 
 MODEL_TYPE = "llama"
 CLASS = "LlamaForCausalLM"
-CONTEXT = 2048
+DEFAULTS = {"num_hidden_layers": 32, "max_position_embeddings": 2048, "attention_bias": False, "mlp_bias": False}
 
 
 def describe(model: Builder) -> None:
-    decoder(
-        model,
-        window=model.config.integer("sliding_window", 0, least=0),
-        qkv_bias=declared_bias(model, "attention_bias", "self_attn.q_proj"),
-        output_bias=declared_bias(model, "attention_bias", "self_attn.o_proj"),
-        mlp_bias=declared_bias(model, "mlp_bias", "mlp.up_proj"),
-    )
+    decoder(model, partial(attention, windows=sliding(model)), mlp)

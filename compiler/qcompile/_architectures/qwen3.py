@@ -1,20 +1,17 @@
 """Qwen3: Llama with an RMS norm on each query and key head."""
 
+from functools import partial
+
+from qcompile._architectures import qwen2
+from qcompile._architectures.attention import attention
 from qcompile._architectures.builder import Builder
-from qcompile._architectures.decoder import declared_bias, decoder
-from qcompile._architectures.qwen2 import window
+from qcompile._architectures.decoder import decoder
+from qcompile._architectures.mlp import mlp
 
 MODEL_TYPE = "qwen3"
 CLASS = "Qwen3ForCausalLM"
-CONTEXT = 32768
+DEFAULTS = qwen2.DEFAULTS | {"head_dim": 128, "attention_bias": False}
 
 
 def describe(model: Builder) -> None:
-    decoder(
-        model,
-        window=window(model),
-        qkv_bias=declared_bias(model, "attention_bias", "self_attn.q_proj"),
-        output_bias=declared_bias(model, "attention_bias", "self_attn.o_proj"),
-        head_norms=True,
-        default_head_size=128,
-    )
+    decoder(model, partial(attention, windows=qwen2.windows(model), head_norms=True), mlp)

@@ -22,6 +22,9 @@ THREE_AXES: dict[str, dict[str, Any]] = {
     "qwen3_vl": {"model_type": "qwen3", "rope_theta": 5e5, "max_position_embeddings": 128000},
 }
 DEFAULT_TEXT_TYPES = {"llava": "llama", "llava_next": "llama", "idefics3": "llama", "smolvlm": "llama"}
+DEFAULT_TEXT_TYPES |= {"mistral3": "mistral", "gemma3": "gemma3", "qwen3_5": "qwen3_5", "qwen3_5_moe": "qwen3_5_moe"}
+NOT_CAUSAL = ("paligemma",)  # the wrapper lets a prompt's tokens see those after them
+DRAFTING = r"(model\.)?mtp(_layers)?\..*"
 OTHER_SENSES = (
     r"(model\.)?(visual|vision_(tower|model|encoder|resampler)|audio_tower"
     r"|(multi_modal|mm)_projector|connector|mlp1|image_newline)(\..*)?"
@@ -35,8 +38,10 @@ def unwrap(config: Settings) -> Settings:
     flat = outer.removesuffix("_text") in THREE_AXES
     if not flat and (section is None or "num_hidden_layers" in config):
         return config
+    if outer in NOT_CAUSAL:
+        raise config.unsupported(f"{outer}, which attends over its prompt in both directions,", "causal attention")
     inner = config.section(section) if section else config
-    values = {key: config.values[key] for key in INHERITED if key in config} | inner.values
+    values = dict.fromkeys(inner.nulls) | {key: config.values[key] for key in INHERITED if key in config} | inner.values
     values["architectures"] = None if all(map(GENERATES.fullmatch, classes)) else classes
     if "tie_word_embeddings" in config:  # older files say so inside, and leave the wrapper's at false
         values["tie_word_embeddings"] = config.flag("tie_word_embeddings") or inner.flag("tie_word_embeddings")
@@ -52,13 +57,16 @@ def unwrap(config: Settings) -> Settings:
             f"State the rope in {section} alone."
         )
     if family:
-        values = family | values | {"model_type": family["model_type"]}
+        values |= {key: value for key, value in family.items() if values.get(key) is None}
+        values["model_type"] = family["model_type"]
     return Settings(values | {"rope_parameters": parameters, "rope_scaling": None}, config.origin)
 
 
 def usual_names(names: Collection[str], where: str) -> dict[str, str]:
     """For each tensor that lies under another prefix, its name in a plain model."""
-    found = (re.fullmatch(r"(|.*\.)embed_tokens\.\w+", name) for name in names if not re.fullmatch(OTHER_SENSES, name))
+    others = rf"{OTHER_SENSES}|{DRAFTING}|.*layers\.\d+\..*"
+    tables = (name for name in names if "embed_tokens" in name and not re.fullmatch(others, name))
+    found = (re.fullmatch(r"(|.*\.)embed_tokens\.\w+", name) for name in tables)
     bodies = sorted({match[1] for match in found if match})
     if not bodies or "model." in bodies:
         return {}

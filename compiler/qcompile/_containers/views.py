@@ -52,3 +52,10 @@ def cut(tensor: Tensor, start: int, stop: int) -> Tensor:
     if isinstance(tensor, Transposed):
         return replace(tensor, shape=shape, size=size, first=tensor.first + start)
     return replace(tensor, shape=shape, size=size, start=tensor.start + start * width)
+
+
+def member(stack: Tensor, index: int) -> Tensor:
+    """One of the tensors that are stacked along the first axis."""
+    assert stack.order is None
+    size = stack.size // stack.shape[0]
+    return Tensor(f"{stack.name}[{index}]", stack.dtype, stack.shape[1:], stack.file, stack.start + index * size, size)
