@@ -1,4 +1,4 @@
-"""The shape that an attention kernel is built for, and the layout of its cache."""
+"""The shapes that attention kernels are built for, and the layouts of their caches."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,7 @@ from qcompile_kernels.encoding import STORAGE, Float
 
 PAGE_TOKENS = 16  # the lanes of the widest vector
 LARGEST_HEAD = 2048  # a task keeps about a hundred float32 heads on its thread's stack
+LATENT_HEADS = 4  # in one task and one tile of latent attention
 
 
 @dataclass(frozen=True)
@@ -35,5 +36,38 @@ class AttentionShape:
         return -(-group // -(-group // most))
 
     def value_vectors(self, lanes: int, most: int) -> int:
-        """The vectors in a tile, such that tiles cover a value head exactly."""
-        return max(count for count in range(1, most + 1) if self.padded_size // lanes % count == 0)
+        return _tile_vectors(self.padded_size // lanes, most)
+
+
+@dataclass(frozen=True)
+class LatentShape:
+    heads: int
+    rank: int
+    plain: int
+    turned: int  # elements, which is twice the frequencies
+    cache_dtype: Float
+
+    @property
+    def name(self) -> str:
+        return f"latent_{self.heads}x{self.rank}_{self.plain}_r{self.turned}_{self.cache_dtype}"
+
+    @property
+    def padded_rank(self) -> int:
+        return round_up(self.rank, 16)
+
+    @property
+    def entry(self) -> int:
+        """The elements that a token has in the cache."""
+        return self.padded_rank + round_up(self.turned, 16)
+
+    @property
+    def page_bytes(self) -> int:
+        return PAGE_TOKENS * self.entry * STORAGE[self.cache_dtype].itemsize
+
+    def value_vectors(self, lanes: int, most: int) -> int:
+        return _tile_vectors(self.padded_rank // lanes, most)
+
+
+def _tile_vectors(vectors: int, most: int) -> int:
+    """The vectors in a tile, such that tiles cover a value exactly."""
+    return max(count for count in range(1, most + 1) if vectors % count == 0)

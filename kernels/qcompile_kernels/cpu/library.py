@@ -1,8 +1,11 @@
 """The shared libraries of a cpu artifact: a thread pool, and the model's kernels once for each instruction set."""
 
+import math
 from dataclasses import dataclass, field
+from typing import Literal
 
-from qcompile_kernels.cpu.attention import PAGE_TOKENS, AttentionShape
+from qcompile_kernels.activation import Activation, ClampedSwiglu
+from qcompile_kernels.cpu.attention import LATENT_HEADS, PAGE_TOKENS, AttentionShape, LatentShape
 from qcompile_kernels.cpu.layout import PANEL, Layout
 from qcompile_kernels.source import Source
 from qcompile_templates import read, render
@@ -10,9 +13,14 @@ from qcompile_templates import read, render
 ROW_RUN = 16  # rows in one task of a kernel that works row by row
 PROJECT_RUN = 96  # rows that one task of a projection multiplies by its panel
 EPILOGUES = ("store", "add", "gate")
+DELTA_COLUMNS = 64  # a recurrent state's columns are padded to this, the widest strip
+MOST_TAPS = 64
 POOL_FILE = "pool.so"
 
+Walk = Literal["project", "project_heads", "project_experts"]  # how tasks map to panels and rows; they share tiles
+
 _HEADERS = ("attend.h", "decode.h", "dot.h", "project.h", "rows.h", "sample.h", "vector.h")
+_HEADERS_OF = {"recur": ("delta.h",), "route": ("experts.h", "route.h")}
 # The sources are vectorised and unrolled already, and the compiler's own attempts would double the build time.
 _OPTIONS = (
     *("-std=gnu11", "-O2", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"),
@@ -29,6 +37,7 @@ class InstructionSet:
     lanes: int
     tiles: tuple[tuple[int, int], ...]  # of projections, by rising rows
     attention_tile: tuple[int, int]
+    latent_keys: int  # in a tile of LATENT_HEADS queries
 
     @property
     def file(self) -> str:
@@ -39,17 +48,25 @@ _AVX2 = "x86_64+avx2+fma+f16c"
 _AVX512 = "x86_64_v4+avx512vnni-prefer_256_bit"
 MACHINES = {
     "x86_64": (
-        InstructionSet("avx512", _AVX512, 16, ((1, 2), (2, 2), (4, 2), (6, 2)), (6, 4)),
-        InstructionSet("avx2", _AVX2, 8, ((1, 4), (2, 2), (4, 2)), (6, 2)),
-        InstructionSet("portable", "x86_64", 4, ((1, 2),), (4, 2)),
+        InstructionSet("avx512", _AVX512, 16, ((1, 2), (2, 2), (4, 2), (6, 2)), (6, 4), 4),
+        InstructionSet("avx2", _AVX2, 8, ((1, 4), (2, 2), (4, 2)), (6, 2), 3),
+        InstructionSet("portable", "x86_64", 4, ((1, 2),), (4, 2), 2),
     ),
-    "aarch64": (InstructionSet("portable", "generic", 4, ((1, 4), (4, 2)), (6, 4)),),
+    "aarch64": (InstructionSet("portable", "generic", 4, ((1, 4), (4, 2)), (6, 4), 4),),
 }
 
 
 def rounded_bytes(layout: Layout, columns: int) -> int:
     """The size of a row of activations once rounded for this layout: each block has three 4-byte fields too."""
     return layout.blocks(columns) * (layout.block + 12)
+
+
+def activation_terms(activation: Activation) -> tuple[float, float, float, float]:
+    """The struct Activation of rows.h."""
+    if isinstance(activation, ClampedSwiglu):
+        return activation.limit, activation.slope, 0, 1
+    slope = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(x)) / 2 is sigmoid(2 x)
+    return {"silu": (math.inf, 1, 0, 0), "gelu_tanh": (math.inf, slope, 0.044715 * slope, 0)}[activation]
 
 
 @dataclass
@@ -59,7 +76,14 @@ class Library:
     gate_run: int
     _projected: dict[str, Layout] = field(default_factory=dict)
     _embedded: dict[str, Layout] = field(default_factory=dict)
-    _attentions: set[AttentionShape] = field(default_factory=set)
+    _walks: set[tuple[str, Walk]] = field(default_factory=set)
+    _attentions: set[AttentionShape | LatentShape] = field(default_factory=set)
+    _used: set[str] = field(default_factory=set)
+
+    def use(self, name: str) -> str:
+        """A kernel, or a part of one, that is the same for every model and is left out of those that lack it."""
+        self._used.add(name)
+        return name
 
     def embed(self, layout: Layout) -> str:
         self._embedded[layout.name] = layout
@@ -69,15 +93,16 @@ class Library:
         self._projected[layout.name] = layout
         return f"round{layout.block}"
 
-    def project(self, layout: Layout) -> str:
+    def project(self, layout: Layout, walk: Walk = "project") -> str:
         self._projected[layout.name] = layout
-        return f"project_{layout.name}"
+        self._walks.add((layout.name, walk))
+        return f"{walk}_{layout.name}"
 
-    def cache(self, shape: AttentionShape) -> str:
+    def cache(self, shape: AttentionShape | LatentShape) -> str:
         self._attentions.add(shape)
         return f"cache_{shape.name}"
 
-    def attend(self, shape: AttentionShape) -> str:
+    def attend(self, shape: AttentionShape | LatentShape) -> str:
         self._attentions.add(shape)
         return f"attend_{shape.name}"
 
@@ -87,14 +112,18 @@ class Library:
             return Source(file, "zig", text, options, tuple((name, read(f"cpu/{name}")) for name in headers))
 
         sets = MACHINES[machine]
-        kernels = [source(each.file, each.processor, self._render(each), _HEADERS) for each in sets]
+        headers = tuple(sorted({*_HEADERS, *(name for used in self._used for name in _HEADERS_OF.get(used, ()))}))
+        kernels = [source(each.file, each.processor, self._render(each, headers), headers) for each in sets]
         return [*kernels, source(POOL_FILE, sets[-1].processor, read("cpu/pool.c"))]
 
-    def _render(self, instructions: InstructionSet) -> str:
+    def _render(self, instructions: InstructionSet, headers: tuple[str, ...]) -> str:
         tile_rows = [rows for rows, _ in instructions.tiles]
         constants = {
             "PANEL": PANEL,
             "PAGE_TOKENS": PAGE_TOKENS,
+            "LATENT_HEADS": LATENT_HEADS,
+            "DELTA_COLUMNS": DELTA_COLUMNS,
+            "MOST_TAPS": MOST_TAPS,
             "GATE_RUN": self.gate_run,
             "ROW_RUN": ROW_RUN,
             "PROJECT_RUN": PROJECT_RUN,
@@ -102,13 +131,18 @@ class Library:
             "TILE_ROWS": ", ".join(map(str, tile_rows)),
             "MOST_TILE_ROWS": tile_rows[-1],
             **{f"EPILOGUE_{name.upper()}": number for number, name in enumerate(EPILOGUES)},
+            **{f"USES_{name}": 1 for name in sorted(self._used)},
         }
         layouts = sorted((self._projected | self._embedded).items())
+        walks = {name: sorted(walk for owner, walk in self._walks if owner == name) for name, _ in layouts}
+        shapes = sorted(self._attentions, key=lambda shape: shape.name)
         return render(
             "cpu/library.c.jinja",
             instructions=instructions,
             constants=constants,
+            headers=headers,
             blocks=sorted({layout.block for layout in self._projected.values() if layout.rounds}),
-            codecs=[(layout, name in self._projected, name in self._embedded) for name, layout in layouts],
-            attentions=sorted(self._attentions, key=lambda shape: shape.name),
+            codecs=[(layout, walks[name], name in self._embedded) for name, layout in layouts],
+            attentions=[shape for shape in shapes if isinstance(shape, AttentionShape)],
+            latents=[shape for shape in shapes if isinstance(shape, LatentShape)],
         )

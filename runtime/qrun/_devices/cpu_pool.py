@@ -66,11 +66,19 @@ class Program:
         count_at: dict[str | None, int] = {count: self._counts.ctypes.data + 8 * i for i, count in enumerate(_COUNTS)}
         base, slot = self._arguments.ctypes.data, 0
         records, patches = [], []
+        # The pool's extents have no `plus`, so each one that needs it becomes a count of its own.
+        self._sums = {extent: ctypes.c_int64() for launch in launches for extent in launch.grid if extent.plus}
+
+        def native(extent: Extent) -> tuple[int, int, int]:
+            if extent.plus:
+                return 1, 1, ctypes.addressof(self._sums[extent])
+            return extent.size, extent.per, count_at[extent.by]
+
         for launch in launches:
             if launch.when or len(launch.grid) > 2:
                 raise RunError(f"This qrun cannot launch {launch.kernel} on the CPU. Upgrade it.")
             extents = (*launch.grid, Extent(), Extent())[:2]
-            grid = (number for extent in extents for number in (extent.size, extent.per, count_at[extent.by]))
+            grid = (number for extent in extents for number in native(extent))
             records.append((kernel(launch.kernel), base + 8 * slot, *grid))
             for argument in launch.arguments:
                 if argument.kind == "count":
@@ -85,6 +93,8 @@ class Program:
 
     def set_counts(self, tokens: int, outputs: int, sequences: int) -> None:
         self._counts[1:4] = tokens, outputs, sequences
+        for extent, total in self._sums.items():
+            total.value = extent.size * -(-int(self._counts[_COUNTS.index(extent.by)]) // extent.per) + extent.plus
 
 
 class Pool:

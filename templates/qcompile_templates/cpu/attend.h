@@ -13,11 +13,16 @@
 typedef struct {
     float *output;
     const float *source, *turns;
-    const float *head_weight;  // of the norm on the heads that this kernel prepares, or null
     u8 *cache;
-    const int32_t *slots, *lengths, *page_starts, *pages;
-    i64 count, output_pitch, source_pitch;
-    double epsilon, scale;
+    i64 output_pitch, source_pitch;
+    double scale;
+    const float *head_weight;  // of the norm on the heads that this kernel prepares, or null
+    double epsilon;
+    const float *sinks;  // or null
+    i64 window, gated;
+    double cap;
+    const int32_t *slots, *page_starts, *pages, *lengths;
+    i64 count;
 } Attend;
 
 // The running softmax of one query.
@@ -25,8 +30,17 @@ typedef struct {
     vf totals;
     float highest;
     float rescale;  // for what was gathered before the latest span
-    int32_t length;
+    int32_t oldest, length;  // it sees the keys from the one up to the other
 } Softmax;
+
+INLINE int oldest_key(const Attend *a, i64 token) { return a->window ? greater(a->lengths[token] - a->window, 0) : 0; }
+
+// A sink is a score that has been seen already.
+INLINE Softmax start_softmax(const Attend *a, i64 token, i64 head) {
+    Softmax softmax = {0.0f, LOWEST, 0, oldest_key(a, token), a->lengths[token]};
+    if (a->sinks && a->sinks[head] > LOWEST) softmax.totals[0] = 1, softmax.highest = a->sinks[head];
+    return softmax;
+}
 
 INLINE void copy_head(float *to, const float *from, int size, int padded) {
     for (int i = 0; i + LANES <= size; i += LANES) store(to + i, load(from + i));
@@ -51,13 +65,23 @@ INLINE void prepare_head(const Attend *a, float *to, const float *from, i64 toke
 }
 
 // Turns the scores of the span that starts at key `start` into unnormalized probabilities.
-OUTLINE void soften(Softmax *softmax, float scores[][SPAN], int queries, int start, float scale) {
+OUTLINE void soften(const Attend *a, Softmax *softmax, float scores[][SPAN], int queries, int start) {
+    float scale = a->scale;
+#ifdef USES_score_cap
+    if (a->cap) {
+        for (int i = 0; i < queries * SPAN; i += LANES)
+            store((float *)scores + i, soft_cap(load((float *)scores + i) * scale, a->cap));
+        scale = 1;
+    }
+#endif
     for (int q = 0; q < queries; q++, softmax++) {
         vf scaled[SPAN / LANES], peak = softmax->highest;
+        vu past_oldest = (vu)(lane_numbers() + (start - softmax->oldest));  // earlier keys wrap around
+        uint32_t seen = softmax->length - softmax->oldest;
         UNROLL for (int v = 0; v < SPAN / LANES; v++) {
             vf score = load(scores[q] + v * LANES);
             score = multiply_add(score, scale, score - score);  // an overflowed key gives NaN, not a zero weight
-            scaled[v] = choose(lane_numbers() < softmax->length - start - v * LANES, score, -__builtin_inff());
+            scaled[v] = choose(past_oldest + v * LANES < seen, score, -__builtin_inff());
             peak = larger(scaled[v], peak);
         }
         float highest = largest_of(peak);
@@ -68,6 +92,15 @@ OUTLINE void soften(Softmax *softmax, float scores[][SPAN], int queries, int sta
             totals += odds;
         }
         softmax->totals = totals, softmax->highest = highest, softmax->rescale = rescale[0];
+    }
+}
+
+// `gates` is null, or has a number for each element.
+INLINE void write_head(float *to, const float *result, const Softmax *softmax, const float *gates, int size) {
+    float inverse = 1.0f / sum_of(softmax->totals);
+    for (int i = 0; i < size; i += LANES) {
+        vf value = load(result + i) * inverse;
+        store_within(to + i, gates ? value * sigmoid(load(gates + i)) : value, size - i);
     }
 }
 

@@ -7,8 +7,10 @@
 typedef struct {
     float *output;
     const u8 *source;  // rows of floats, or of rounded blocks
+    const int32_t *picked;  // the source row of each output row, or null
     const u8 *weight;
     const float *bias;  // padded to whole panels, or null
+    const Activation *activation;  // for the gate epilogue
     i64 count, epilogue, output_width, output_pitch, source_bytes, blocks, panel_bytes;
 } Project;
 
@@ -17,13 +19,15 @@ typedef struct {
     const u8 *weight;
     const int32_t *tokens;
     i64 count, width, pitch, panel_bytes;
+    double scale;
 } Embed;
 
 // Multiplies one panel by some rows of the source, from `first` on. Rows past the last repeat it.
 typedef void Tile(const Project *a, const u8 *panel, i64 first, float sums[][PANEL]);
 
 INLINE const u8 *source_row(const Project *a, i64 row) {
-    return a->source + smaller(row, a->count - 1) * a->source_bytes;
+    row = smaller(row, a->count - 1);
+    return a->source + (a->picked ? a->picked[row] : row) * a->source_bytes;
 }
 
 INLINE void prefetch_ahead(const u8 *weights, int size) {
@@ -59,22 +63,41 @@ static void finish(const Project *a, i64 panel, i64 row, float *sums) {
     if (a->epilogue == EPILOGUE_GATE) {
         float gated[PANEL / 2] ALIGNED;
         UNROLL for (int i = 0; i < PANEL / 2; i += LANES)
-            store(gated + i, silu(load_gated(sums, i)) * load_gated(sums + GATE_RUN, i));
+            store(gated + i, activate(a->activation, load_gated(sums, i), load_gated(sums + GATE_RUN, i)));
         write_row(to + panel * PANEL / 2, gated, PANEL / 2, a->output_width - panel * PANEL / 2, 0);
     } else {
         write_row(to + panel * PANEL, sums, PANEL, a->output_width - panel * PANEL, a->epilogue == EPILOGUE_ADD);
     }
 }
 
-// One task: a panel times up to PROJECT_RUN rows. `tiles` take TILE_ROWS rows, in rising order.
-OUTLINE void project(const Project *a, i64 panel, i64 run, Tile *const tiles[TILE_KINDS]) {
+// A panel times the rows from `row` up to `stop`. `tiles` take TILE_ROWS rows, in rising order.
+OUTLINE void project_rows(const Project *a, i64 panel, i64 row, i64 stop, Tile *const tiles[TILE_KINDS]) {
     static const int rows_of[TILE_KINDS] = {TILE_ROWS};
     float sums[MOST_TILE_ROWS][PANEL] ALIGNED;
-    i64 stop = smaller((run + 1) * PROJECT_RUN, a->count);
-    for (i64 row = run * PROJECT_RUN; row < stop;) {
+    while (row < stop) {
         int kind = 0;
         while (kind < TILE_KINDS - 1 && rows_of[kind] < stop - row) kind++;
         tiles[kind](a, a->weight + panel * a->panel_bytes, row, sums);
         for (int i = 0; i < rows_of[kind] && row < stop; i++) finish(a, panel, row++, sums[i]);
     }
+}
+
+// One task: a panel times up to PROJECT_RUN rows.
+INLINE void project(const Project *a, i64 panel, i64 run, Tile *const tiles[TILE_KINDS]) {
+    project_rows(a, panel, run * PROJECT_RUN, smaller((run + 1) * PROJECT_RUN, a->count), tiles);
+}
+
+// A matrix for each head, one after the other. Each has its own columns of the source and of the output.
+typedef struct {
+    Project first;
+    i64 panels, source_step, output_step;  // from one head to the next; the steps are in floats
+} ProjectHeads;
+
+INLINE void project_heads(const ProjectHeads *a, i64 panel, i64 run, Tile *const tiles[TILE_KINDS]) {
+    Project own = a->first;
+    i64 head = panel / a->panels;
+    own.output += head * a->output_step;
+    own.source += head * a->source_step * sizeof(float);
+    own.weight += head * a->panels * own.panel_bytes;
+    project(&own, panel % a->panels, run, tiles);
 }

@@ -40,6 +40,7 @@ typedef VECTOR(char, 4 * LANES) bytes;
 #define CONVERT(value, type) __builtin_convertvector(value, type)
 
 INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 greater(i64 a, i64 b) { return a > b ? a : b; }
 INLINE vf load(const float *from) { return *(const vf *)from; }
 INLINE void store(float *to, vf value) { *(vf *)to = value; }
 INLINE vf choose(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
@@ -48,6 +49,15 @@ INLINE vf larger(vf a, vf b) { return choose(a > b, a, b); }
 INLINE vi lane_numbers(void) {
     static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return *(const vi *)numbers;
+}
+
+// For the end of a run of numbers that has neighbours: only `room` lanes count, and the others load as zero.
+INLINE vf load_within(const float *from, int room) { return choose(lane_numbers() < room, load(from), 0.0f); }
+INLINE void store_within(float *to, vf value, int room) {
+    if (room >= LANES) return store(to, value);
+    float lanes[LANES];
+    store(lanes, value);
+    for (int i = 0; i < room; i++) to[i] = lanes[i];
 }
 
 // The compiler is told to fuse nothing itself, so every tile shape rounds alike.
@@ -90,7 +100,18 @@ INLINE vf exponential(vf x) {
     return choose(x < -64.0f, 0.0f, series * (vf)(((vu)rounded + 127) << 23));
 }
 
+INLINE vf sigmoid(vf x) { return 1.0f / (1.0f + exponential(-x)); }
 INLINE vf silu(vf x) { return x / (1.0f + exponential(-x)); }
+
+// cap * tanh(x / cap), except that an infinity gives NaN instead of being hidden.
+INLINE vf soft_cap(vf x, float cap) {
+    vf y = x * (1.0f / cap), square = y * y;
+    vf series = multiply_add(square, 62.0f / 2835, -17.0f / 315);  // near zero, where the other form cancels
+    series = multiply_add(series, square, 2.0f / 15);
+    series = multiply_add(series, square, -1.0f / 3);
+    series = multiply_add(series, square, 1.0f);
+    return choose(square < 0.0625f, x * series, cap - 2 * cap / (1.0f + exponential(y + y))) + (x - x);
+}
 
 INLINE vf load_f32(const f32 *from) { return load(from); }
 INLINE void store_f32(f32 *to, vf value) { store(to, value); }

@@ -1,0 +1,69 @@
+"""Stages to launches for the CPU. Each launch's arguments follow its struct in qcompile_templates/cpu."""
+
+import platform
+from collections.abc import Sequence
+from typing import assert_never
+
+from qcompile import _stages
+from qcompile._errors import CompileError
+from qcompile._stages import Stage
+from qcompile._targets.cpu import attention, delta, experts, latent, projection, rowwise
+from qcompile._targets.cpu.program import Program
+from qcompile._targets.lowered import Lowered
+from qcompile_kernels.cpu.layout import NAME
+from qcompile_kernels.cpu.library import MACHINES
+
+
+def lower(stages: Sequence[Stage], machine: str | None = None) -> Lowered:
+    """`machine` is the architecture to build for; the default is this one's."""
+    machine = machine or platform.machine()
+    if machine not in MACHINES:
+        raise CompileError(f"The cpu target needs Linux on {' or '.join(MACHINES)}, and this machine is {machine}.")
+    program = Program(machine)
+    program.replay_pitch = experts.replay_pitch(stages)
+    for stage in stages:
+        _add(program, stage)
+        program.forget_rounding(stage.output)
+    rowwise.sample(program, next(stage.output for stage in reversed(stages) if stage.output.role == "logits"))
+    return Lowered(NAME, program.weights.packed, program.library.sources(machine), program.plan, _notes(program))
+
+
+def _add(program: Program, stage: Stage) -> None:
+    match stage:
+        case _stages.EmbedStage():
+            rowwise.embed(program, stage)
+        case _stages.NormStage():
+            rowwise.norm(program, stage)
+        case _stages.NormAddStage():
+            rowwise.norm_add(program, stage)
+        case _stages.CapStage():
+            rowwise.cap(program, stage)
+        case _stages.PermuteStage():
+            rowwise.permute(program, stage)
+        case _stages.ProjectStage():
+            projection.project(program, stage)
+        case _stages.GateStage():
+            rowwise.gate(program, stage)
+        case _stages.AttendStage():
+            attention.attend(program, stage)
+        case _stages.LatentStage():
+            latent.attend(program, stage)
+        case _stages.DeltaStage():
+            delta.recur(program, stage)
+        case _stages.ExpertsStage():
+            experts.mix(program, stage)
+        case _:
+            assert_never(stage)
+
+
+def _notes(program: Program) -> list[str]:
+    sets = ", ".join(each.name for each in MACHINES[program.machine])
+    notes = [f"Kernels are built for Linux on {program.machine}: {sets}."]
+    if program.unrounded:
+        kinds = " or ".join(sorted(program.unrounded))
+        notes.append(f"Matrices of {kinds} stay packed, and multiply float32 activations.")
+    if program.rounded_blocks:
+        sizes = " or ".join(map(str, sorted(program.rounded_blocks, reverse=True)))
+        which = "Other quantized" if program.unrounded else "Quantized"
+        notes.append(f"{which} matrices multiply activations rounded to int8, with a scale for each {sizes}.")
+    return notes

@@ -1,0 +1,83 @@
+"""Attention: the rope's angles, a launch that fills the cache, and one that reads it."""
+
+from typing import NamedTuple
+
+from qcompile._errors import CompileError
+from qcompile._graph import Vector
+from qcompile._stages import AttendStage, Scaling
+from qcompile._targets.cpu.program import NULL, Program, pitch, row_runs, step_input
+from qcompile_kernels.cpu.attention import LARGEST_HEAD, AttentionShape
+from qcompile_kernels.cpu.library import ROW_RUN
+from qrun._plan import Argument, Buffer, Extent
+
+
+class Attend(NamedTuple):
+    """The struct of attend.h."""
+
+    output: Argument
+    source: Argument
+    turns: Argument
+    cache: Argument
+    output_pitch: int
+    source_pitch: int
+    scale: float
+    head_weight: Argument = NULL
+    epsilon: float = 0.0
+    sinks: Argument = NULL
+    window: int = 0
+    gated: bool = False
+    cap: float = 0.0
+    slots: Argument = step_input("slots")
+    page_starts: Argument = step_input("page_starts")
+    pages: Argument = step_input("pages")
+    lengths: Argument = step_input("lengths")
+    tokens: Argument = Argument("count", "tokens")
+
+    def norming(self, program: Program, scaling: Scaling | None) -> "Attend":
+        if scaling is None:
+            return self
+        return self._replace(head_weight=program.vector("norm", scaling.weight), epsilon=float(scaling.epsilon))
+
+
+def attend(program: Program, stage: AttendStage) -> None:
+    output, source = stage.output, stage.source
+    if stage.head_size > LARGEST_HEAD:
+        raise CompileError(f"The cpu target takes head sizes up to {LARGEST_HEAD}, not {stage.head_size}.")
+    shape = AttentionShape(stage.heads, stage.kv_heads, stage.head_size, len(stage.frequencies), stage.cache_dtype)
+    prefix = "window_" if stage.window else ""
+    arguments = Attend(
+        output=program.edge(output),
+        source=program.edge(source),
+        turns=turns(program, stage.frequencies, stage.gain, stage.long_frequencies),
+        cache=program.cache(shape.page_bytes, stage.cache_dtype, stage.window),
+        output_pitch=pitch(output.width),
+        source_pitch=pitch(source.width),
+        scale=float(stage.scale),
+        sinks=program.vector("sinks", stage.sinks),
+        window=stage.window,
+        gated=stage.gated,
+        cap=float(stage.cap),
+        slots=step_input(f"{prefix}slots"),
+        page_starts=step_input(f"{prefix}page_starts"),
+        pages=step_input(f"{prefix}pages"),
+    )
+    if stage.cap:
+        program.library.use("score_cap")
+    program.launch(program.library.cache(shape), [row_runs(output)], *arguments.norming(program, stage.key_scaling))
+    grid = [Extent(by="tokens"), Extent(stage.kv_heads)]
+    program.launch(program.library.attend(shape), grid, *arguments.norming(program, stage.query_scaling))
+
+
+def turns(program: Program, frequencies: Vector, gain: float, long_frequencies: Vector | None = None) -> Argument:
+    """The rope's cosines and sines, computed once a step for all the layers with this rope."""
+    short, long = program.vector("rope", frequencies), program.vector("rope", long_frequencies)
+    name = ".".join(filter(None, (short.name, long.name, str(len(frequencies)), f"x{gain}")))
+    if name not in program.buffers:
+        program.launch(
+            "angles",
+            [Extent(by="tokens", per=ROW_RUN)],
+            *(program.buffer(name, Buffer(8 * len(frequencies), "tokens")), short, long, step_input("positions")),
+            NULL if long_frequencies is None else step_input("long_ropes"),
+            *(Argument("count", "tokens"), len(frequencies), float(gain)),
+        )
+    return Argument("buffer", name)

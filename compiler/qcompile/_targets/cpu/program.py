@@ -1,0 +1,116 @@
+"""A CPU plan in the making: its launches, and the buffers, caches and weights that they refer to."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from qcompile._graph import Vector
+from qcompile._matrix import Matrix
+from qcompile._stages import GATE_RUN, Edge
+from qcompile._targets.lowered import Weights
+from qcompile_kernels.activation import Activation
+from qcompile_kernels.cpu.attention import PAGE_TOKENS
+from qcompile_kernels.cpu.layout import PANEL, Layout, round_up
+from qcompile_kernels.cpu.library import MACHINES, POOL_FILE, ROW_RUN, Library, activation_terms
+from qcompile_kernels.source import Binary
+from qrun._plan import Argument, Buffer, CacheGroup, Extent, Kernel, Launch, Plan, Router
+
+NULL = Argument("null")
+Parameter = Argument | int | float
+
+
+class Program:
+    def __init__(self, machine: str) -> None:
+        self.machine = machine
+        self.weights = Weights()
+        self.library = Library(GATE_RUN)
+        self.buffers: dict[str, Buffer] = {}
+        self.launches: list[Launch] = []
+        self.caches = {"kv": CacheGroup(PAGE_TOKENS, (), "")}
+        self.state_bytes: list[int] = []
+        self.routers: list[Router] = []
+        self.replay_pitch = 0  # in bytes, for all the routers
+        self.vocabulary = 0
+        self.roundings: dict[Edge, tuple[int, int]] = {}  # the block and middle of an edge's fresh int8 copy
+        self.rounded_blocks: set[int] = set()
+        self.unrounded: set[str] = set()  # the kinds of quantized weights that have no integer dot product
+
+    def plan(self, _: Mapping[str, Binary]) -> Plan:
+        # A launch's kernel is listed once for each instruction set, as name@set. The device picks a set.
+        kernels = {"pool": Kernel(POOL_FILE, "pool_run")}
+        for name in sorted({launch.kernel for launch in self.launches}):
+            kernels |= {f"{name}@{each.name}": Kernel(each.file, name) for each in MACHINES[self.machine]}
+        return Plan(
+            target="cpu",
+            vocabulary=self.vocabulary,
+            logits_pitch=pitch(self.vocabulary),
+            kernels=kernels,
+            buffers=self.buffers,
+            caches=self.caches,
+            programs={"text": tuple(self.launches)},
+            state_bytes=tuple(self.state_bytes),
+            routers=tuple(self.routers),
+        )
+
+    def launch(self, kernel: str, grid: list[Extent], *parameters: Parameter) -> None:
+        self.launches.append(Launch(kernel, tuple(map(_argument, parameters)), tuple(grid)))
+
+    def buffer(self, name: str, buffer: Buffer) -> Argument:
+        known = self.buffers.setdefault(name, buffer)
+        assert known == buffer, name
+        return Argument("buffer", name)
+
+    def cache(self, page_bytes: int, dtype: str, window: int = 0) -> Argument:
+        """Add a layer to the group that it belongs in."""
+        name = "window" if window else "kv"
+        group = self.caches.get(name, CacheGroup(PAGE_TOKENS, (), "", window))
+        assert group.window == window
+        dtypes = "+".join(sorted({dtype, *group.dtype.split("+")} - {""}))
+        self.caches[name] = group._replace(page_bytes=(*group.page_bytes, page_bytes), dtype=dtypes)
+        return Argument("cache", name, len(group.page_bytes))
+
+    def edge(self, edge: Edge, column: int = 0) -> Argument:
+        assert edge.dtype == "f32"
+        name = "logits" if edge.role == "logits" else f"{edge.role}.{edge.width}.{edge.rows}"
+        return self.buffer(name, Buffer(4 * pitch(edge.width), edge.rows))._replace(value=4 * column)
+
+    def forget_rounding(self, edge: Edge) -> None:
+        """To be called whenever an edge is written."""
+        self.roundings.pop(edge, None)
+
+    def matrix(self, matrix: Matrix) -> Argument:
+        layout = Layout(matrix.encoding)
+        return self.weights.matrix(matrix, layout.size(matrix.rows, matrix.columns), PANEL, layout.pack)
+
+    def vector(self, kind: str, values: Vector | None) -> Argument:
+        if values is None:
+            return NULL
+        padded = np.zeros(round_up(max(len(values), 1), PANEL), "<f4")
+        padded[: len(values)] = values
+        return self.weights.table(kind, padded)
+
+    def activation(self, activation: Activation) -> Argument:
+        return self.vector("activation", np.array(activation_terms(activation), np.float32))
+
+
+def pitch(width: int) -> int:
+    """Floats from one row to the next. The padding stays zero, so kernels read whole blocks."""
+    return round_up(width, 32)
+
+
+def count(edge: Edge) -> Argument:
+    return Argument("count", edge.rows)
+
+
+def step_input(name: str) -> Argument:
+    return Argument("input", name)
+
+
+def row_runs(edge: Edge) -> Extent:
+    return Extent(by=edge.rows, per=ROW_RUN)
+
+
+def _argument(parameter: Parameter) -> Argument:
+    if isinstance(parameter, Argument):
+        return parameter
+    return Argument("float", "", parameter) if isinstance(parameter, float) else Argument("int", "", int(parameter))
