@@ -143,6 +143,36 @@ def test_every_splitter_keeps_all_the_text(name):
         assert tokenizer.decode(tokenizer.encode(sample).ids) == sample
 
 
+def test_deepseek_v2_cuts_words_by_case_and_script():
+    text = from_metadata(model="gpt2", pre="deepseek-llm", tokens=["a"], merges=[])
+    sample = "It's 2024 \u00e9t\u00e9\u4e2d\u6587\uff01 \u0531\u0561\n ok  "
+    cuts = Tokenizer.from_str(text.tokenizer).pre_tokenizer.pre_tokenize_str(sample)
+    words = "It|'|s| |2024| \u00e9|t|\u00e9|\u4e2d\u6587|\uff01| \u0531|\u0561|\n| ok|  "
+    assert [sample[start:stop] for _, (start, stop) in cuts] == words.split("|")
+
+
+def test_gemma_stops_at_its_turn_and_text_ends_but_not_at_html():
+    tokens, kinds = ["<pad>", "<eos>", "<bos>", "<unk>", "<end_of_turn>", "</s>"], [3, 3, 3, 3, 4, 4]
+    ids = {"eos_token_id": 4, "bos_token_id": 2, "unknown_token_id": 3}
+    settings = from_metadata(model="llama", tokens=tokens, token_type=kinds, **ids).settings
+    assert (settings.stop_ids, settings.prefix_ids) == ([1, 4], [2])
+
+
+def test_a_gpt_oss_reply_goes_on_after_its_reasoning(folder):
+    markers = ["<|channel|>", "<|end|>", "<|return|>", "<|call|>"]
+    source = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    source.add_special_tokens(markers)
+    source.save(str(folder / "tokenizer.json"))
+    edit_json(folder / "tokenizer_config.json", chat_template="".join(markers))
+    tokens, ids = [source.id_to_token(i) for i in range(EOS + 5)], list(range(EOS + 1, EOS + 5))
+    stored = from_metadata(model="gpt2", pre="gpt-4o", tokens=tokens, merges=[], token_type=[1] * BOS + [3] * 7)
+    saved = load(folder)
+    for tokenizer, settings in ((stored.tokenizer, stored.settings), (saved.tokenizer, saved.text)):
+        assert [number in settings.stop_ids for number in ids] == [False, False, True, True]
+        assert Tokenizer.from_str(tokenizer).encode("".join(markers), add_special_tokens=False).ids == ids
+        assert Tokenizer.from_str(tokenizer).decode(ids) == "<|channel|><|end|>"
+
+
 def test_gguf_settings(tmp_path):
     pytest.importorskip("gguf")
 

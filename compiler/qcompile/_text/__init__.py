@@ -1,6 +1,7 @@
 """The tokenizer, the chat templates, and the settings that go with them."""
 
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,10 @@ from qrun._artifact import TextSettings
 
 # Special tokens that end a turn or a document. Checkpoints often list only one of theirs as the end token.
 END_TOKENS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|EOT|>")
-END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>")
+END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<\uff5cend\u2581of\u2581sentence\uff5c>")
+# gpt-oss replies in several messages, each closed by <|end|>. Only these end its turn.
+HARMONY_ENDS = ("<|return|>", "<|call|>")
+HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,21 @@ class Text:
     tokenizer: str  # a tokenizer.json
     settings: TextSettings
     notes: list[str]
+
+
+def turn_ends(tokens: Collection[str]) -> tuple[str, ...]:
+    """The markers that end a turn, for a vocabulary with these tokens."""
+    return HARMONY_ENDS if all(token in tokens for token in HARMONY_ENDS) else END_TOKENS
+
+
+def with_visible_markers(tokenizer: str, tokens: Collection[str]) -> str:
+    """Replies leave special tokens out, but without gpt-oss's markers its reasoning would run into its answer."""
+    if turn_ends(tokens) != HARMONY_ENDS:
+        return tokenizer
+    described = json.loads(tokenizer)
+    for token in described["added_tokens"]:
+        token["special"] &= token["content"] not in HARMONY_MARKERS
+    return json.dumps(described, ensure_ascii=False)
 
 
 @contextmanager

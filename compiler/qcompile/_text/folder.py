@@ -9,7 +9,16 @@ from tokenizers import Tokenizer
 
 from qcompile._errors import CompileError
 from qcompile._json import Settings, read_json
-from qcompile._text import END_TOKENS, Text, encodable, sampling_defaults, templates, tokenizer, tokenizer_errors
+from qcompile._text import (
+    Text,
+    encodable,
+    sampling_defaults,
+    templates,
+    tokenizer,
+    tokenizer_errors,
+    turn_ends,
+    with_visible_markers,
+)
 from qrun._artifact import TextSettings
 
 OPTIONS, SPECIAL, GENERATION = "tokenizer_config.json", "special_tokens_map.json", "generation_config.json"
@@ -60,7 +69,7 @@ def read(source: Path, model: Companions, config: Settings, vocabulary: int, tem
     chat = {"default": template} if template else templates.read(path.parent, options) or model.templates
 
     added = {token.content for token in made.get_added_tokens_decoder().values()}
-    ends = [token for token in END_TOKENS if token in added and token in chat.get("default", "")]
+    ends = [token for token in turn_ends(added) if token in added and token in chat.get("default", "")]
     ends += [tokens["eos_token"] for tokens in (special, mapped) if "eos_token" in tokens]
     stops = {*_ids(generation, "eos_token_id"), *_ids(config, "eos_token_id"), *map(made.token_to_id, ends)}
     stop_ids = sorted(token for token in stops if token is not None and token < vocabulary)
@@ -71,7 +80,7 @@ def read(source: Path, model: Companions, config: Settings, vocabulary: int, tem
     if unapplied := [key for key, idle in UNAPPLIED.items() if generation.values.get(key, idle) != idle]:
         notes.append(f"These settings of generation_config.json are not applied: {', '.join(unapplied)}.")
     with tokenizer_errors(str(path)):
-        prefix, text = _prefix(loaded, options, special), made.to_str()
+        prefix, text = _prefix(loaded, options, special), with_visible_markers(made.to_str(), added)
     if any(token >= vocabulary for token in prefix):
         raise CompileError(f"{path}: the embedding has no row for the BOS token. Use this model's own tokenizer.")
     return Text(text, TextSettings(chat, special, prefix, stop_ids, defaults), notes)

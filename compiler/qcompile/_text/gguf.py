@@ -8,7 +8,15 @@ from tokenizers import Tokenizer
 
 from qcompile._errors import CompileError
 from qcompile._json import Settings
-from qcompile._text import END_OF_TEXT, END_TOKENS, Text, pieces, sampling_defaults, tokenizer_errors
+from qcompile._text import (
+    END_OF_TEXT,
+    Text,
+    pieces,
+    sampling_defaults,
+    tokenizer_errors,
+    turn_ends,
+    with_visible_markers,
+)
 from qcompile._text.folder import Companions
 from qcompile._text.pieces import BYTE, CONTROL, NORMAL, UNUSED
 from qcompile._text.splitters import SPLITTERS, Splitter
@@ -34,10 +42,10 @@ def read(metadata: Settings, vocabulary: int, template: str | None = None) -> Te
             f"{metadata.origin} has {len(tokens):,} tokens for an embedding of {vocabulary:,} rows. Convert it again."
         )
     ids = _special_ids(metadata, len(tokens))
-    stops = {ids[name] for name in END_IDS if name in ids}
+    stops, ends = {ids[name] for name in END_IDS if name in ids}, turn_ends(tokens)
     for number, token in enumerate(tokens):
         # Old converters left turn markers as ordinary tokens; llama.cpp repairs those by name too.
-        if token in END_TOKENS or (token in END_OF_TEXT and types[number] == CONTROL):
+        if token in ends or (token in END_OF_TEXT and types[number] == CONTROL):
             stops.add(number)
             types[number] = CONTROL
 
@@ -61,7 +69,7 @@ def read(metadata: Settings, vocabulary: int, template: str | None = None) -> Te
         stop_ids=sorted(stops),
         generation=sampling_defaults(_sampling(metadata), metadata.origin),
     )
-    return Text(tokenizer, settings, [])
+    return Text(with_visible_markers(tokenizer, tokens), settings, [])
 
 
 def companions(metadata: Settings) -> Companions:
@@ -70,8 +78,8 @@ def companions(metadata: Settings) -> Companions:
     ids = _special_ids(metadata, len(tokens))
     options: dict[str, Any] = {variable: tokens[ids[name]] for variable, name in SPECIAL_IDS.items() if name in ids}
     options["add_bos_token"] = metadata.values.get(KEY + "add_bos_token")
-    stops = [ids[name] for name in END_IDS if name in ids]
-    stops += [number for number, token in enumerate(tokens) if token in END_TOKENS]
+    stops, ends = [ids[name] for name in END_IDS if name in ids], turn_ends(tokens)
+    stops += [number for number, token in enumerate(tokens) if token in ends]
     sections: tuple[dict[str, Any], ...] = options, {}, _sampling(metadata) | {"eos_token_id": stops}
     stated, special, generation = (Settings(section, metadata.origin) for section in sections)
     return Companions(stated, special, generation, _templates(metadata), tokens)

@@ -33,6 +33,17 @@ _DEEPSEEK_V3 = (
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + SPACES,
 )
 _DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", ONE_DIGIT)
+# Letters that have a case, less those that DeepSeek's own list of them leaves out.
+_UNLISTED = "\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8a\u2d00-\u2d2d\ua790-\uab68"
+_UNLISTED += "\U00010570-\U000105bc\U00010d50-\U00010d85\U00016e40-\U00016ed3\U0001d400-\U0001df2a"
+_DEEPSEEK_V2 = (
+    r"[\r\n]",
+    rf"\s?[\p{{Lu}}\p{{Ll}}\p{{Lt}}&&[^{_UNLISTED}]]+",
+    "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"\s+$",
+    "[\u0800-\u9fa5\uac00-\ud7ff]+",
+    r"\p{N}+",
+)
 _FAMILIES = {
     "llama-bpe llama3 llama-v3 falcon3": Splitter((_words(THREE_DIGITS),), whole_words=True, adds_bos=True),
     "dbrx smaug-bpe": Splitter((_words(THREE_DIGITS),)),
@@ -43,6 +54,7 @@ _FAMILIES = {
     "tekken pixtral": Splitter((_cased_words(ONE_DIGIT),), whole_words=True, adds_bos=True),
     "gpt-4o llama4": Splitter((_cased_words(THREE_DIGITS, f"{CONTRACTION}?"),)),
     "deepseek-v3": Splitter(_DEEPSEEK_V3),
+    "deepseek-llm": Splitter(_DEEPSEEK_V2),
     "deepseek-coder": Splitter(_DEEPSEEK_CODER),
 }
 SPLITTERS = {name: splitter for names, splitter in _FAMILIES.items() for name in names.split()}
