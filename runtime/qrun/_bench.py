@@ -40,8 +40,13 @@ def measure(artifact: Artifact, options: Options, shape: Shape, temperature: flo
         runner.device.close()
     prefill_seconds, step_seconds = (statistics.median(times) for times in zip(*runs, strict=True))
     target = artifact.report()["targets"][runner.target]
-    cached_tokens = shape.sequences * (context + max_tokens // 2)
-    step_bytes = target["weight_bytes_per_token"] + target["cache_bytes_per_token"] * cached_tokens
+    length = context + max_tokens // 2
+    own_bytes = (
+        target["cache_bytes_per_token"] * length
+        + target.get("window_bytes_per_token", 0) * min(length, target.get("window", 0))
+        + target.get("state_bytes", 0)
+    )
+    step_bytes = target["weight_bytes_per_token"] + shape.sequences * own_bytes
     return {
         "model": artifact.name,
         "target": runner.target,
@@ -74,6 +79,11 @@ def describe(figures: dict[str, Any]) -> str:
 def _fit(shape: Shape, runner: Runner) -> tuple[int, int, int]:
     """The prompt's length, the decode steps to time, and a max_tokens that lasts through them."""
     count, limits = shape.sequences, runner.limits
+    if runner.cache.seats and count > limits.sequences:
+        raise RunError(
+            f"There is recurrent state for only {limits.sequences} sequences. Lower --bench-sequences, or make room "
+            "with a higher --max-num-seqs and a lower --max-model-len."
+        )
     if count > limits.sequences or (count > 1 and count == limits.tokens):
         raise RunError(f"{count} sequences do not fit in a batch. Raise --max-num-seqs and --max-num-batched-tokens.")
     room = min(runner.context, runner.cache.reach(count))

@@ -49,6 +49,7 @@ class Cache:
         self._groups = plan.caches
         self.kv = PagePool(device.pages, plan.caches["kv"].page_tokens)
         self.window = WindowPool(device.window_pages, plan) if "window" in plan.caches else None
+        self._pools = {"kv": self.kv} | ({"window": self.window} if self.window else {})
         self.seats = PagePool(device.seats, 1) if plan.state_bytes else None
         self.long_rope = plan.long_rope
         self.plain = not (self.window or self.seats or self.long_rope)  # whether a step needs only the "kv" tables
@@ -56,6 +57,16 @@ class Cache:
     @property
     def idle(self) -> bool:
         return all(pool.free == pool.pages for pool in (self.kv, self.window, self.seats) if pool)
+
+    def describe(self) -> str:
+        """How many tokens each group that has layers can hold, over all sequences."""
+        names = {"kv": "cache", "window": "window cache"}
+        parts = [
+            f"{names[name]} {pool.pages * pool.page_tokens} tokens"
+            for name, pool in self._pools.items()
+            if self._groups[name].page_bytes
+        ]
+        return ", ".join(parts) or "no cache"
 
     def reach(self, sequences: int = 1) -> int:
         """How long each of so many sequences can grow at once."""
@@ -68,9 +79,8 @@ class Cache:
 
     def holds(self, lengths: Sequence[int], step_tokens: int) -> bool:
         """Whether these sequences fit together, with no chunk cut short."""
-        pools = {"kv": self.kv, "window": self.window}
         return (not self.seats or len(lengths) <= self.seats.pages) and all(
-            pages_needed(self._groups[name], lengths, step_tokens) <= pool.pages for name, pool in pools.items() if pool
+            pages_needed(self._groups[name], lengths, step_tokens) <= pool.pages for name, pool in self._pools.items()
         )
 
     def longest_chunk(self, length: int) -> int:

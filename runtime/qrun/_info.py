@@ -30,14 +30,24 @@ def describe(facts: dict[str, Any]) -> str:
         ("Artifact", f"format {facts['format']}, {size(facts['bytes'])}"),
     ]
     for name, target in facts["targets"].items():
-        memory = f"{size(target['weight_bytes'])} of weights, {size(target['cache_bytes_per_token'])} of cache a token"
-        rows.append((f"Target {name}", f"{memory}, {target['kernels']} kernels"))
+        rows.append((f"Target {name}", f"{_memory(target)}, {target['kernels']} kernels"))
         rows += [("", f"{choice['what']}: {choice['dtype']} ({choice['reason']})") for choice in target["dtypes"]]
         rows += [("", note) for note in target["notes"]]
     if ignored := len(facts["ignored_tensors"]):
         rows.append(("Ignored", f"{ignored} tensors; --json lists them"))
     rows += [("Note", note) for note in facts["notes"]] + [("Warning", warning) for warning in facts["warnings"]]
     return table(rows)
+
+
+def _memory(target: dict[str, Any]) -> str:
+    parts = [f"{size(target['weight_bytes'])} of weights"]
+    if every := target["cache_bytes_per_token"]:
+        parts.append(f"{size(every)} of cache a token")
+    if window := target.get("window"):
+        parts.append(f"{size(target['window_bytes_per_token'])} of cache for each of the last {window:,} tokens")
+    if state := target.get("state_bytes"):
+        parts.append(f"{size(state)} of state a sequence")
+    return ", ".join(parts)
 
 
 def size(count: float) -> str:

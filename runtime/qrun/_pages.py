@@ -95,12 +95,14 @@ def divide_memory(plan: Plan, limits: Limits, room: int) -> Shares:
             return Shares(0, 0, 0)
         room -= seats * seat
         crowd = min(crowd, seats)
-    window_pages = _window_share(plan, limits, room, crowd) if "window" in plan.caches else 0
-    room -= _bytes(plan, {"window": window_pages} if window_pages else {})
-    pages = _pools(plan, limits, seats or limits.sequences, limits.context)["kv"]
-    if page := sum(plan.caches["kv"].page_bytes):
-        pages = min(pages, max(room, 0) // page)
-    return Shares(pages, window_pages, seats)
+    useful = _pools(plan, limits, seats or limits.sequences, limits.context)
+    pools = dict.fromkeys(plan.caches, 0)
+    if "window" in pools:
+        pools["window"] = _window_share(plan, limits, room, crowd)
+    for name in sorted(pools):  # "kv" takes what it can use of the rest, and then "window"
+        page, left = sum(plan.caches[name].page_bytes), max(room - _bytes(plan, pools), 0)
+        pools[name] = min(useful[name], pools[name] + left // page) if page else useful[name]
+    return Shares(pools["kv"], pools.get("window", 0), seats)
 
 
 def _window_share(plan: Plan, limits: Limits, room: int, crowd: int) -> int:

@@ -146,5 +146,5 @@ class Plan(NamedTuple):
             )
             for name, launches in fields["programs"].items()
         }
-        fields["routers"] = tuple(Router(*router) for router in fields["routers"])
-        return Plan(**fields | {name: tuple(fields[name]) for name in ("capabilities", "state_bytes")})
+        fields["routers"] = tuple(Router(*router) for router in fields.get("routers", ()))
+        return Plan(**fields | {name: tuple(fields.get(name, ())) for name in ("capabilities", "state_bytes")})

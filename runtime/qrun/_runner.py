@@ -28,7 +28,7 @@ class Runner:
         self.target = plan.target
         self.vocabulary = plan.vocabulary
         self.cache = Cache(device, plan)
-        self.capacity = self.cache.reach()
+        self.capacity = self.cache.reach()  # of one sequence
         self.context = min(limits.context, self.capacity)
         self.scheduler = Scheduler(self.cache, limits)
         self._piece_tokens = min(limits.tokens, limits.outputs)  # in a step of `logits`

@@ -5,7 +5,9 @@ import logging
 from qrun import _devices, _self_test
 from qrun._artifact import Artifact
 from qrun._errors import RunError
+from qrun._info import size
 from qrun._options import Options
+from qrun._routes import Replay
 from qrun._runner import Runner
 from qrun._step import Limits
 
@@ -23,8 +25,13 @@ def start(artifact: Artifact, options: Options) -> tuple[Runner, _self_test.Resu
     device = _devices.open_device(image, name, limits)
     try:
         runner = Runner(device, image.plan, limits)
-        context = _fit_context(options.max_model_len, artifact.context, runner.capacity, on_gpu=name != "cpu")
-        result = _self_test.run(artifact, target, runner.logits)
+        context = _fit_context(options.max_model_len, artifact.context, runner, on_gpu=name != "cpu")
+        if runner.limits.sequences < limits.sequences:
+            logging.getLogger("qrun").warning(
+                f"--max-num-seqs is lowered from {limits.sequences} to {runner.limits.sequences}, to leave room for "
+                f"the cache: each sequence has {size(sum(image.plan.state_bytes))} of recurrent state."
+            )
+        result = _self_test.run(artifact, target, runner.logits, Replay(device, image.plan))
         runner.context = context
     except BaseException:
         device.close()
@@ -45,13 +52,16 @@ def choose_limits(options: Options, model_context: int, on_gpu: bool) -> Limits:
     )
 
 
-def _fit_context(asked: int | None, model_context: int, capacity: int, on_gpu: bool) -> int:
+def _fit_context(asked: int | None, model_context: int, runner: Runner, on_gpu: bool) -> int:
+    capacity = runner.capacity
     more = "raise --gpu-memory-utilization or free some of the GPU's memory" if on_gpu else "free some memory"
+    if runner.cache.seats and runner.cache.seats.pages > 1:
+        more = f"set --max-num-seqs below {runner.cache.seats.pages}, {more}"
     if capacity < _self_test.TOKENS:
         raise RunError(f"After the weights, memory is left for a cache of only {capacity} tokens. To start, {more}.")
     if asked and asked > capacity:
         raise RunError(
-            f"--max-model-len {asked} does not fit: the cache holds {capacity} tokens. "
+            f"--max-model-len {asked} does not fit: the cache holds a sequence of {capacity} tokens. "
             f"Use --max-model-len {capacity} or less, or {more}."
         )
     if not asked and model_context > capacity:

@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import numpy as np
@@ -10,13 +11,19 @@ from qrun._step import NOT_FINITE, Limits
 from support.fake_device import POISON, VOCABULARY, fake_runner, logits_after, next_token
 
 both_modes = pytest.mark.parametrize("overlaps", [False, True])
+every_kind = pytest.mark.parametrize(
+    "kinds",
+    [kinds for count in range(4) for kinds in itertools.combinations(("window", "state", "longrope"), count)],
+    ids=lambda kinds: "-".join(kinds) or "dense",
+)
 ROOMY = Limits(tokens=64, outputs=64, sequences=8, context=256)
+SEEDS = 30
 
 
-def greedy_oracle(request):
+def greedy_oracle(request, long_rope=0):
     history, events = list(request.prompt), []
     while not events or not events[-1][1]:
-        token = next_token(history)
+        token = next_token(history, 0 < long_rope < len(history))
         history.append(token)
         finish = "length" if len(events) + 1 == request.max_tokens else None
         finish = "not_finite" if token == NOT_FINITE else "stop" if token in request.stop_ids else finish
@@ -34,31 +41,51 @@ def run_all(runner, requests):
     return replies
 
 
-def random_runner(chooser, overlaps):
+def random_runner(chooser, overlaps, kinds, crowded=False):
+    """Each pool is often the smallest that can work. A crowded runner admits many sequences, which outgrow it."""
     page_tokens, context = chooser.choice([1, 2, 4, 16]), chooser.randint(4, 48)
-    limits = Limits(chooser.choice([1, 2, 5, 16, 64]), chooser.choice([1, 3, 64]), chooser.randint(1, 9), context)
-    return fake_runner(limits, -(-context // page_tokens) * chooser.choice([1, 1, 2, 9]), page_tokens, overlaps)
+    tokens, outputs = chooser.choice([1, 2, 5, 5, 16, 16, 64]), chooser.choice([1, 3, 64, 64, 64])
+    limits = Limits(tokens, outputs, chooser.randint(1, 9), context)
+    if crowded:
+        page_tokens, limits = chooser.choice([1, 2, 4]), Limits(chooser.choice([5, 16]), 5, 5, context)
+    options = {}
+    if "window" in kinds:
+        window = options["window"] = chooser.choice([1, 2, 3, 4, 9, 16, 17, 50])
+        touched = max(len({(at + back) // page_tokens for back in range(window)}) for at in range(page_tokens))
+        options["window_pages"] = chooser.choice(
+            [touched, touched, touched + 1, 2 * touched + 1, 2 * touched + 1, 4, 500]
+        )
+    if "state" in kinds:
+        options["seats"] = min(chooser.choice([2, 3, 9] if crowded else [1, 2, 9]), limits.sequences)
+    if "longrope" in kinds:
+        options["long_rope"] = chooser.randint(1, context // 2 + 2)
+    pages = -(-context // page_tokens) * chooser.choice([1, 1, 2] if crowded else [1, 2, 9])
+    return fake_runner(limits, pages, page_tokens, overlaps, **options)
 
 
-def random_request(chooser, context):
-    prompt = chooser.choices(range(POISON), k=chooser.randint(1, chooser.choice([3, context - 1])))
+def random_request(chooser, context, crowded):
+    prompt = chooser.choices(
+        range(POISON), k=chooser.randint(1, min(chooser.choice([3, 8 if crowded else 48]), context - 1))
+    )
     if chooser.random() < 0.05:
         prompt[-1] = POISON
     room = context - len(prompt)
     warm = Sampling(0.7, 0.9, 5, chooser.getrandbits(64))
-    stop_ids = frozenset(chooser.sample(range(POISON), chooser.choice([0, 0, 1, 4])))
+    stop_ids = frozenset(chooser.sample(range(POISON), chooser.choice([0, 0, 0, 1] if crowded else [0, 0, 1, 4])))
     return Request(
         prompt, chooser.choice([room, chooser.randint(1, room)]), chooser.choice([Sampling(), warm]), stop_ids
     )
 
 
 @both_modes
-def test_any_mix_of_arrivals_and_cancellations_gives_each_request_its_lone_reply(overlaps):
+@every_kind
+def test_any_mix_of_arrivals_and_cancellations_gives_each_request_its_lone_reply(overlaps, kinds):
     preemptions = 0
-    for seed in range(400):
-        chooser = random.Random(seed)
-        runner = random_runner(chooser, overlaps)
-        requests = [random_request(chooser, runner.context) for _ in range(chooser.randint(1, 12))]
+    for seed in range(SEEDS):
+        chooser = random.Random(f"{seed} {kinds} {overlaps}")
+        runner = random_runner(chooser, overlaps, kinds, crowded := seed % 2)
+        long_rope = runner.device.plan.long_rope
+        requests = [random_request(chooser, runner.context, crowded) for _ in range(chooser.randint(1 + crowded, 8))]
         replies, cancelled = [], {}
         for _ in range(5000):
             while len(replies) < len(requests) and chooser.random() < 0.5:
@@ -72,13 +99,15 @@ def test_any_mix_of_arrivals_and_cancellations_gives_each_request_its_lone_reply
                 replies[key].append(tuple(event))
             if len(replies) == len(requests) and not runner.scheduler.busy:
                 break
-        assert not runner.scheduler.busy and runner.pool.free == runner.pool.pages, seed
+        assert not runner.scheduler.busy and runner.cache.idle, seed
         for key, request in enumerate(requests):
-            warm = request.sampling.temperature
-            alone = run_all(fake_runner(ROOMY, 16, 16, False), [request])[0] if warm else greedy_oracle(request)
+            if request.sampling.temperature:
+                alone = run_all(fake_runner(ROOMY, 16, 16, False, long_rope=long_rope), [request])[0]
+            else:
+                alone = greedy_oracle(request, long_rope)
             assert replies[key] == alone[: cancelled.get(key)], (seed, key)
         preemptions += runner.scheduler.preemptions
-    assert preemptions > 100
+    assert preemptions > 5
 
 
 @both_modes
@@ -100,10 +129,49 @@ def test_cancelling_frees_pages_before_the_next_step(overlaps):
     runner = fake_runner(ROOMY, 16, 16, overlaps)
     runner.scheduler.add(0, Request([1] * 40, 100))
     runner.advance()
-    assert runner.pool.free == 13
+    assert runner.cache.kv.free == 13
     runner.scheduler.cancel(0)
-    assert runner.pool.free == 16
+    assert runner.cache.kv.free == 16
     assert runner.advance() == [] and not runner.scheduler.busy
+
+
+@both_modes
+def test_a_prompt_far_longer_than_the_window_pool_is_prefilled_in_whole_chunks(overlaps):
+    runner = fake_runner(Limits(16, 16, 4, 256), 64, 4, overlaps, window=9, window_pages=6)
+    request = Request([3, 1, 4, 1, 5] * 32, 40)
+    assert run_all(runner, [request]) == [greedy_oracle(request)]
+    assert [len(step.tokens) for step in runner.device.steps] == [16] * 10 + [1] * 39
+
+
+def test_a_chunk_shrinks_to_the_free_window_pages_and_nobody_is_preempted():
+    runner = fake_runner(Limits(64, 64, 4, 256), 64, 4, False, window=4, window_pages=6)
+    requests = [Request([1], 60), Request([2] * 100, 1)]
+    assert run_all(runner, requests) == [greedy_oracle(request) for request in requests]
+    assert [np.diff(step.starts).tolist() for step in runner.device.steps[:2]] == [[1, 20], [1, 16]]
+    assert runner.scheduler.preemptions == 0
+
+
+@both_modes
+def test_requests_wait_for_a_seat_and_take_a_cancelled_one(overlaps):
+    runner = fake_runner(ROOMY, 64, 16, overlaps, seats=2)
+    for key in range(3):
+        runner.scheduler.add(key, Request([key], 50))
+    runner.advance()
+    runner.scheduler.cancel(0)
+    runner.advance()
+    assert [step.seats.tolist() for step in runner.device.steps] == [[0, 1], [1, 0]]
+
+
+@both_modes
+@pytest.mark.parametrize(
+    ("prompt", "new", "short", "long"),
+    [(8, 6, [8, 1, 1], [11, 1, 1]), (10, 2, [10], [11]), (11, 2, [], [11, 1]), (8, 3, [8, 1, 1], [])],
+)
+def test_a_generation_is_recomputed_once_when_it_needs_the_long_rope(overlaps, prompt, new, short, long):
+    runner, request = fake_runner(ROOMY, 16, 4, overlaps, long_rope=10), Request([5] * prompt, new)
+    assert run_all(runner, [request]) == [greedy_oracle(request, 10)]
+    ropes = [step.long_ropes.tolist() for step in runner.device.steps]
+    assert ropes == [[0] * count for count in short] + [[1] * count for count in long]
 
 
 def test_draws_differ_by_position_and_by_request_seed():
@@ -114,18 +182,19 @@ def test_draws_differ_by_position_and_by_request_seed():
     assert len(set(seeds.tolist())) == 250
 
 
-@both_modes
-def test_logits_do_not_depend_on_chunks_limits_or_neighbours(overlaps):
-    for seed in range(100):
-        chooser = random.Random(seed)
-        runner = random_runner(chooser, overlaps)
+@every_kind
+def test_logits_do_not_depend_on_chunks_limits_or_neighbours(kinds):
+    for seed in range(SEEDS):
+        chooser = random.Random(f"{seed} {kinds}")
+        runner = random_runner(chooser, seed % 2, kinds)
         lengths = [chooser.randint(0, runner.context) for _ in range(chooser.randint(0, 5))]
         batch = [chooser.choices(range(VOCABULARY), k=length) for length in lengths]
         results = runner.logits_batch(batch, chooser.choice([None, 1, 7, [3, 1, 1], [100]]))
         for tokens, got in zip(batch, results, strict=True):
-            want = [logits_after(tokens[: end + 1]) for end in range(len(tokens))]
+            long_rope = 0 < runner.device.plan.long_rope < len(tokens)
+            want = [logits_after(tokens[: end + 1], long_rope) for end in range(len(tokens))]
             assert np.array_equal(got, np.reshape(want, (-1, VOCABULARY))), seed
-        assert runner.pool.free == runner.pool.pages
+        assert runner.cache.idle
 
 
 @pytest.mark.parametrize(

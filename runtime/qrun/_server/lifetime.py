@@ -50,7 +50,7 @@ async def serve_until_stopped(listener: socket.socket, worker: Worker, codec: Co
         gc.freeze()
         log.info(
             f"{identity.name} ({engine.target}) passed its self-test on {engine.device}. Context {engine.context} "
-            f"tokens, cache {engine.cache_tokens} tokens, up to {engine.sequences} sequences.\n"
+            f"tokens, {engine.cache}, up to {engine.sequences} sequences.\n"
             f"Serving on {_address(listener)}"
         )
         await until(lambda: link.lost or signals)

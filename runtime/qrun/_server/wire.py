@@ -25,7 +25,7 @@ class Ready(NamedTuple):
     vocabulary: int
     context: int
     sequences: int
-    cache_tokens: int
+    cache: str
 
 
 class Failed(NamedTuple):

@@ -90,7 +90,7 @@ def run(runner: Runner, connection: socket.socket) -> None:
     """Step until the server hangs up. Requests are read between steps, and waited for only when idle."""
     scheduler, inbox = runner.scheduler, Inbox()
     description, sequences = runner.device.description, runner.limits.sequences
-    ready = Ready(description, runner.target, runner.vocabulary, runner.context, sequences, runner.capacity)
+    ready = Ready(description, runner.target, runner.vocabulary, runner.context, sequences, runner.cache.describe())
     connection.sendall(frame(ready))
     while True:
         try:
