@@ -23,8 +23,9 @@ MEASURES = {
 
 
 def whole_compile(arguments: list[str]) -> dict[str, float]:
+    """`arguments` are Python's."""
     start, peaks = time.perf_counter(), dict.fromkeys(MEASURES, 0.0)
-    with subprocess.Popen([sys.executable, "-m", "qcompile", *arguments]) as compiler:
+    with subprocess.Popen([sys.executable, *arguments]) as compiler:
         while compiler.poll() is None:
             status = Path(f"/proc/{compiler.pid}/status").read_text()
             for name, fields in MEASURES.items():
@@ -32,7 +33,7 @@ def whole_compile(arguments: list[str]) -> dict[str, float]:
                 peaks[name] = max(peaks[name], 1024 * sum(map(int, sizes)) / 1e9)
             time.sleep(SAMPLE_SECONDS)
     if compiler.returncode:
-        sys.exit(compiler.returncode)
+        raise subprocess.CalledProcessError(compiler.returncode, compiler.args)
     return {"wall_seconds": time.perf_counter() - start} | {name: peak for name, peak in peaks.items() if peak}
 
 
@@ -76,7 +77,11 @@ def main(
             result = kernels_alone(model, target, dtype, quantize)
         else:
             flags = {"target": target, "dtype": dtype, "quantize": quantize, "output": output or f"{scratch}/artifact"}
-            result = whole_compile([model, *(f"--{flag}={value}" for flag, value in flags.items() if value)])
+            given = [f"--{flag}={value}" for flag, value in flags.items() if value]
+            try:
+                result = whole_compile(["-m", "qcompile", model, *given])
+            except subprocess.CalledProcessError as error:  # qcompile has said why
+                sys.exit(error.returncode)
     result["cores"] = len(os.sched_getaffinity(0))
     lines = (f"{name.replace('_', ' '):26}{value:.4g}" for name, value in result.items())
     click.echo(json.dumps(result) if as_json else "\n".join(lines))

@@ -7,7 +7,7 @@ python benchmarks/random_checkpoint.py artifacts/llama8b --lazy --target sm90
 """
 
 import time
-from functools import cached_property
+from functools import lru_cache
 from pathlib import Path
 from typing import cast
 
@@ -25,6 +25,8 @@ from random_files import write
 from random_formats import FORMATS, Array
 from random_model import DEFAULT_SHAPES, RandomModel, RandomTensor
 
+_recent_rows = lru_cache(256)(RandomTensor.rows)  # those of every expert would take gigabytes
+
 
 class _LazyFile:
     """Gives the compiler's own format readers the bytes that `write` would have stored for one tensor."""
@@ -34,9 +36,9 @@ class _LazyFile:
     def __init__(self, model: RandomModel, tensor: RandomTensor) -> None:
         self.path, self._tensor = Path(model.name), tensor
 
-    @cached_property
+    @property
     def rows(self) -> Array:
-        return self._tensor.rows()
+        return _recent_rows(self._tensor)
 
     def read(self, start: int, size: int) -> Array:
         width = self.rows.shape[1]

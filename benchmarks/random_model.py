@@ -2,10 +2,12 @@
 
 import copy
 import json
+import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -41,6 +43,8 @@ DEFAULT_SHAPES: dict[str, dict[str, Any]] = {
 }
 _DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
 _ROW_SHIFT_BYTES = 74
+_NORMS_ADD_ONE = ("gemma", "qwen3_next", "qwen3_5")
+_LOG_DECAY = -4  # so that a recurrent state lasts some tens of tokens
 
 
 @dataclass(frozen=True)
@@ -83,8 +87,9 @@ class RandomModel:
         if chosen.gguf and not llama:
             raise click.UsageError(f"{format} is written only for Llama shapes without biases.")
         depth, tensors = config.get("text_config", config)["num_hidden_layers"], []
-        for tensor, shape in (llama or transformers_shapes(config)).items():
-            for part in _stored_as(tensor, shape, chosen, depth):
+        layout = llama or transformers_shapes(config)
+        for tensor, shape in _by_expert(layout) if chosen.parts else layout.items():
+            for part in _stored_as(tensor, shape, chosen, depth, config["model_type"]):
                 stored = ".".join([*tensor.split(".")[:-1], part.suffix])
                 seeds = seed, zlib.crc32((part.seeded_as or stored).encode())
                 tensors.append(RandomTensor(stored, part.dtype, part.shape, part.draw, seeds))
@@ -179,10 +184,24 @@ def llama_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]] | None:
     return shapes if config.get("tie_word_embeddings") else shapes | {"lm_head.weight": (words, hidden)}
 
 
-def _stored_as(name: str, shape: tuple[int, ...], format: Format, layers: int) -> Iterator[Part]:
+def _by_expert(layout: dict[str, tuple[int, ...]]) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """Quantizers give each expert modules of its own, where gpt-oss stacks them as [expert, input, output]."""
+    for name, shape in layout.items():
+        if not (found := re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj(_bias)?", name)):
+            yield name, shape
+            continue
+        roles = found[2].split("_")
+        size = (shape[-1] // len(roles), *shape[1:-1])
+        for expert, role in product(range(shape[0]), roles):
+            yield f"{found[1]}.{expert}.{role}_proj.{'bias' if found[3] else 'weight'}", size
+
+
+def _stored_as(name: str, shape: tuple[int, ...], format: Format, layers: int, model_type: str) -> Iterator[Part]:
     module, _, suffix = name.rpartition(".")
     if len(shape) < 2 or "bias" in name:
-        mean = 1 if "norm" in name and "bias" not in name else 0
+        adds_one = model_type.startswith(_NORMS_ADD_ONE) and "linear_attn" not in name
+        mean = 1 if "norm" in name and "bias" not in name and not adds_one else 0
+        mean = _LOG_DECAY if suffix == "A_log" else mean
         yield Part(suffix, format.dense, shape, partial(normal, format.dense, mean, 0.02))
         return
     place = Place(module, shape[0], shape[-1], layers)

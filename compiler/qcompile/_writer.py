@@ -14,7 +14,7 @@ from qcompile._staging import Folder, staged
 from qcompile._version import version
 from qrun._artifact import FORMAT, MANIFEST, REPORT, SELF_TEST, TEXT_SETTINGS, TOKENIZER, kernel_file, plan_file
 from qrun._plan import Plan
-from qrun._self_test import Answers, Route
+from qrun._self_test import Answers, Route, Rule
 
 if TYPE_CHECKING:
     from qcompile._reference import Reference
@@ -62,10 +62,12 @@ def write(
 
 def _routes(reference: "Reference", programs: Sequence[Program]) -> list[Route]:
     passes = {program.target: 1 + list(reference.rounded).index(program.dtypes.rounding) for program in programs}
-    return [
-        Route(choices[0], logits[0], {target: (choices[index], logits[index]) for target, index in passes.items()})
-        for choices, logits in reference.routed
-    ]
+    routes = []
+    for choices, logits, routing in reference.routed:
+        rounded = {target: (choices[index], logits[index]) for target, index in passes.items()}
+        rule = Rule(routing.score, routing.bias, routing.groups, routing.kept_groups, routing.group_best)
+        routes.append(Route(choices[0], logits[0], rounded, rule))
+    return routes
 
 
 def _weights_size(programs: Sequence[Program]) -> int:

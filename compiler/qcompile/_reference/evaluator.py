@@ -27,6 +27,7 @@ class Routed(NamedTuple):
 
     choices: NDArray[np.int32]  # [pass, token, chosen]: its own, although every pass goes on with those of pass 0
     logits: NDArray[np.float32]  # [pass, token, experts]
+    routing: _graph.Routing
 
 
 class Evaluator:
@@ -122,7 +123,7 @@ class Evaluator:
         """Only the experts that some token chose are read."""
         source, logits = self.values[experts.source], self.values[experts.logits]
         choices, weights = routing.route(experts.routing, logits)
-        self.routed.append(Routed(choices.numpy().astype(np.int32), logits.numpy()))
+        self.routed.append(Routed(choices.numpy().astype(np.int32), logits.numpy(), experts.routing))
 
         def apply(index: int) -> tuple[Tensor, Tensor, float]:
             torch.get_num_threads()
