@@ -158,7 +158,7 @@ def test_tiles_cover_every_step_and_fit_shared_memory(encoding, rows):
         isinstance(t, GemvTile) == (most is not None and most <= 16) for most, t in zip(limits, tiles, strict=True)
     )
     assert max(projection.kernel(p, tile).shared_bytes for tile in tiles) <= 227 * 1024
-    assert all(projection._stages(p, tile) >= 2 for tile in tiles if isinstance(tile, GemmTile))
+    assert all(projection.stages(p, tile) >= 2 for tile in tiles if isinstance(tile, GemmTile))
 
 
 def test_nvrtc_builds_the_tiles_that_only_large_matrices_get():

@@ -25,7 +25,7 @@ extern int waited;
 void yield_thread(), note_progress(), meet_block();
 int meet_warp(), warp_phase();
 float fmaf(float, float, float), fmaxf(float, float), fminf(float, float), exp2f(float), expf(float), logf(float);
-float log1pf(float), sqrtf(float), ldexpf(float, int), rintf(float);
+float fabsf(float), log1pf(float), sqrtf(float), ldexpf(float, int), rintf(float);
 void sincosf(float, float*, float*);
 }
 #define __expf expf
@@ -35,9 +35,13 @@ void sincosf(float, float*, float*);
 
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
+inline u32 umin(u32 a, u32 b) { return a < b ? a : b; }
+inline u32 umax(u32 a, u32 b) { return a > b ? a : b; }
+inline int atomicAdd(int* to, int value) { return (*to += value) - value; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
 
 inline u32 __byte_perm(u32 a, u32 b, u32 selector) {
   u32 result = 0;
@@ -58,6 +62,12 @@ const T* from_all_lanes(const T& value) {
 inline float __shfl_sync(u32, float value, int lane) { return from_all_lanes(value)[lane]; }
 inline float exchange(float value, int lane_mask) { return from_all_lanes(value)[threadIdx.x % 32 ^ lane_mask]; }
 inline int exchange(int value, int lane_mask) { return from_all_lanes(value)[threadIdx.x % 32 ^ lane_mask]; }
+inline u32 __reduce_max_sync(u32, u32 value) {
+  const u32* all = from_all_lanes(value);
+  for (int lane = 0; lane < 32; lane++) value = umax(value, all[lane]);
+  return value;
+}
+inline u32 __reduce_min_sync(u32 lanes, u32 value) { return ~__reduce_max_sync(lanes, ~value); }
 
 inline u8* dynamic_shared() { return shared_bytes; }
 inline void let_next_kernel_start() {}

@@ -53,6 +53,8 @@ class Rig:
             if isinstance(argument, Boxes):
                 array = argument.array
                 return driver.tensor_map(place(array), len(array), array.strides[0], argument.rows)
+            if isinstance(argument, bytes):
+                return argument
             if isinstance(argument, np.ndarray):
                 return struct.pack("<Q", place(argument))
             return bytes(8) if argument is None else struct.pack("<i" if isinstance(argument, int) else "<f", argument)

@@ -12,7 +12,8 @@ from qcompile_kernels.encoding import Encoding, Float
 DECODE_TOKENS = 16  # steps up to this size use gemv, and keep activations in its lane order
 _PROCESSORS = 132
 _USUAL_STEP = 2048  # tokens; a tile that only larger steps would use is not worth building
-_SHARED_BYTES = 227 * 1024
+SHARED_BYTES = 227 * 1024
+_NARROW_RING_BYTES = 160 * 1024
 
 
 @dataclass(frozen=True)
@@ -84,47 +85,62 @@ def _gemm_tiles(p: Projection) -> list[GemmTile]:
         [GemmTile(128, 2, 2)],
     ]
     fitting = (
-        [tile for tile in tiles if _stages(p, tile) >= 2 * tile.teams + tile.warp_strips - 1] for tiles in choices
+        [tile for tile in tiles if stages(p, tile) >= 2 * tile.teams + tile.warp_strips - 1] for tiles in choices
     )
     return [tiles[0] for tiles in fitting if tiles]
+
+
+def most_warps(layout: Layout, tokens: int) -> int:
+    """32 on a processor leave a thread 64 registers. More tokens need more, and so do small groups not abreast."""
+    return 16 if tokens > 8 else 24 if tokens == 8 and layout.group <= 32 else 32
 
 
 def _gemv_tile(p: Projection, tokens: int) -> GemvTile:
     """Aim for 32 warps on each processor, in one wave of blocks if the matrix is narrow enough."""
     layout = Layout(p.encoding)
-    # That leaves a thread 64 registers. More tokens need more, and so do small groups that are not abreast.
-    most_warps = 16 if tokens > 8 else 24 if tokens == 8 and layout.group <= 32 else 32
-    blocks = -(-p.strips // _PROCESSORS)
-    warps = 16 if blocks <= 2 and most_warps == 32 and layout.chunk_bytes < 3072 else 8
-    resident = min(max(blocks, 2), most_warps // warps)
+    most, blocks = most_warps(layout, tokens), -(-p.strips // _PROCESSORS)
+    warps = 16 if blocks <= 2 and most == 32 and layout.chunk_bytes < 3072 else 8
+    resident = min(max(blocks, 2), most // warps)
     depth = 3 if blocks <= 3 and layout.chunk_bytes < 1536 else 2
-    resident = min(resident, _SHARED_BYTES // (warps * depth * layout.chunk_bytes))
+    if not p.encoding.quantized and p.strips <= _PROCESSORS // 2:  # a router: too few blocks to hide any latency
+        depth = max(min(_NARROW_RING_BYTES // (warps * layout.chunk_bytes), 5), depth)
+    resident = min(resident, SHARED_BYTES // (warps * depth * layout.chunk_bytes))
     warps = min(warps, p.chunks)
     return GemvTile(tokens, warps, min(depth, -(-p.chunks // warps)), resident)
 
 
-def _shared_bytes(p: Projection, tile: GemmTile, stages: int) -> int:
+def shared_bytes(p: Projection, tile: GemmTile, count: int) -> int:
+    """With `count` stages."""
     stage = tile.tokens * CHUNK_COLUMNS * 2 + tile.strips * Layout(p.encoding).chunk_bytes
     handed = (tile.teams - 1) * tile.strips * STRIP_ROWS * tile.tokens * 4
-    return stages * stage + handed + (2 * stages + 1) * 8
+    return count * stage + handed + (2 * count + 1) * 8
 
 
-def _stages(p: Projection, tile: GemmTile) -> int:
+def stages(p: Projection, tile: GemmTile) -> int:
     """As many as fit, or 0. A small tile with one team takes few, so that blocks can share a processor."""
     most = 12 if tile.teams > 1 else 5 if tile.tokens > 64 else 3
     counts = range(tile.teams, most + 1, tile.teams)
-    return max((count for count in counts if _shared_bytes(p, tile, count) <= _SHARED_BYTES), default=0)
+    return max((count for count in counts if shared_bytes(p, tile, count) <= SHARED_BYTES), default=0)
+
+
+def ring_bytes(p: Projection, tile: GemvTile) -> int:
+    """Of one warp. Its sums end up there too."""
+    return max(tile.depth * Layout(p.encoding).chunk_bytes, max(tile.tokens, 8) * STRIP_ROWS * 4)
+
+
+def parameters(p: Projection, tile: Tile) -> dict[str, object]:
+    """What the fragments of a gemv or gemm template need."""
+    common = {"p": p, "tile": tile, "encoding": p.encoding, "layout": Layout(p.encoding), "operand": p.operand}
+    if isinstance(tile, GemmTile):
+        return common | {"stages": stages(p, tile)}
+    turns = -(-p.chunks // tile.warps)
+    unroll = turns if turns <= (16 if tile.tokens <= 8 else 4) else 2  # any further, and registers spill
+    return common | {"ring_bytes": ring_bytes(p, tile), "unroll": unroll}
 
 
 @cache
 def kernel(p: Projection, tile: Tile) -> Unbuilt:
-    layout = Layout(p.encoding)
-    common = {"p": p, "tile": tile, "encoding": p.encoding, "layout": layout, "operand": p.operand}
     if isinstance(tile, GemvTile):
-        ring_bytes = max(tile.depth * layout.chunk_bytes, max(tile.tokens, 8) * STRIP_ROWS * 4)
-        turns = -(-p.chunks // tile.warps)
-        unroll = turns if turns <= (16 if tile.tokens <= 8 else 4) else 2  # any further, and registers spill
-        sizes = {"ring_bytes": ring_bytes, "unroll": unroll}
-        return from_template("gemv", "gemv", tile.warps * 32, tile.warps * ring_bytes, **sizes, **common)
-    stages, threads = _stages(p, tile), (tile.warpgroups * tile.teams + 1) * 128
-    return from_template("gemm", "gemm", threads, _shared_bytes(p, tile, stages), stages=stages, **common)
+        return from_template("gemv", "gemv", tile.warps * 32, tile.warps * ring_bytes(p, tile), **parameters(p, tile))
+    threads = (tile.warpgroups * tile.teams + 1) * 128
+    return from_template("gemm", "gemm", threads, shared_bytes(p, tile, stages(p, tile)), **parameters(p, tile))

@@ -1,0 +1,190 @@
+"""Launches of a mixture of experts: routing, and then one of three paths by the size of the step."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from qcompile._errors import CompileError
+from qcompile._stages import Bank, Edge, ExpertsStage
+from qcompile._targets.cuda.program import NULL, Operand, Program, step_input
+from qcompile_kernels.cuda import banks, routing, rowwise
+from qcompile_kernels.cuda.banks import BankShape
+from qcompile_kernels.cuda.layout import pitch
+from qcompile_kernels.cuda.projection import Projection
+from qcompile_kernels.encoding import STORAGE, Float
+from qrun._plan import REPLAY, REPLAY_ROWS, REPLAYING, Argument, Buffer, Condition, Extent, Router
+
+
+def mix(program: Program, stage: ExpertsStage) -> None:
+    experts, chosen = stage.count, stage.routing.chosen
+    if experts > routing.MOST_EXPERTS or chosen > routing.MOST_CHOSEN:
+        raise CompileError(
+            f"A router that chooses {chosen} of {experts} experts is too large for {program.target}, whose limit is "
+            f"{routing.MOST_CHOSEN} of {routing.MOST_EXPERTS}. Compile with --target cpu."
+        )
+    assert stage.source.rows == "tokens"
+    choices = _route(program, stage)
+    every = (*stage.first, *stage.down)
+    usual = len(every) == 2 and all(bank.orders is None for bank in every)
+    direct, few = banks.direct_tokens(experts, chosen) if usual else 0, banks.gemv_tokens(experts, chosen)
+    if direct:
+        _direct(program, stage, choices, direct)
+    _Sorted(program, stage, choices, Condition("tokens", direct + 1, few)).launch()
+    _Sorted(program, stage, choices, Condition("tokens", few + 1)).launch()
+    program.notes[f"Experts multiply their exact codes in steps of up to {few} tokens."] = None
+
+
+def _route(program: Program, stage: ExpertsStage) -> Argument:
+    r = stage.routing
+    rule = routing.Rule(
+        stage.count, r.chosen, r.score, r.normalize, r.bias is not None, r.groups, r.kept_groups, r.group_best
+    )
+    start = sum(router.replay_bytes for router in program.routers)
+    program.routers.append(Router(stage.count, r.chosen))
+    row_bytes = start + program.routers[-1].replay_bytes
+    choices = program.buffer(f"choices.{r.chosen}", Buffer(routing.CHOICE_BYTES, "tokens", r.chosen))
+    replay = [program.buffer(REPLAYING, Buffer(4, 1)), program.buffer(REPLAY, Buffer(row_bytes, REPLAY_ROWS))]
+    constants = [NULL if r.bias is None else program.vector("bias", r.bias), Argument("float", value=r.scale)]
+    arguments = [*constants, step_input("positions"), program.edge(stage.logits), choices]
+    arguments += [replay[0], replay[1]._replace(value=start), _int(row_bytes // 4)]
+    # A row of the replay buffer grows with each router, so the earlier ones get its new length.
+    for index, launch in enumerate(program.launches):
+        if replay[0] in launch.arguments:
+            program.launches[index] = launch._replace(arguments=(*launch.arguments[:-1], arguments[-1]))
+    program.launch(routing.route(rule, pitch(stage.logits.width), REPLAY_ROWS), arguments, [Extent(by="tokens")])
+    return choices
+
+
+def _direct(program: Program, stage: ExpertsStage, choices: Argument, most: int) -> None:
+    (first,), (down,), chosen, when = stage.first, stage.down, stage.routing.chosen, Condition("tokens", 1, most)
+    inner = _pair_rows(program, "inner", stage.inner.width, stage.inner.dtype, chosen, most)
+    kernel, blocks = banks.gemv(_shape(stage, first, stage.source, stage.inner), direct=True)
+    arguments = [*_constants(program, first), NULL, choices, program.edge(stage.source, decode=True), inner]
+    program.launch(kernel, arguments, [Extent(chosen, "tokens"), Extent(blocks)], when)
+
+    shape = _shape(stage, down, stage.inner, stage.output, add=True)
+    arguments = [*_constants(program, down), choices, inner, *_shared(program, stage), program.edge(stage.output)]
+    program.launch(banks.weighted_sum(shape), arguments, [Extent(by="tokens"), Extent(shape.expert.strips)], when)
+
+
+class _Sorted:
+    """The path over sorted pairs. Steps with an upper limit take gemv and lane order, and the others gemm."""
+
+    def __init__(self, program: Program, stage: ExpertsStage, choices: Argument, when: Condition) -> None:
+        self.program, self.stage, self.choices, self.when = program, stage, choices, when
+        self.chosen = chosen = stage.routing.chosen
+        self.run_rows = banks.GEMV_RUN if when.high else banks.GEMM_RUN
+        self.lane_order, self.pairs = _int(when.high is not None), Extent(chosen, "tokens")
+        self.places = program.buffer(f"places.{chosen}", Buffer(4, "tokens", chosen))
+        runs = Buffer(routing.RUN_BYTES, "tokens", chosen, stage.count)
+        self.runs = program.buffer(f"runs.{chosen}of{stage.count}", runs)
+
+    def launch(self) -> None:
+        program, stage, when = self.program, self.stage, self.when
+        if not _narrowed(when, 1, None):
+            return
+        arguments = [self.choices, self.places, self.runs, _int(self.run_rows), Argument("count", "tokens")]
+        program.launch(routing.sort(stage.count, self.chosen), arguments, [], when)
+
+        fused = stage.first[0].epilogue == "gate"
+        inner, halves = self._rows("inner", stage.inner), Edge("halves", 2 * stage.inner.width)
+        sources = list(program.operands(stage.source))
+        for bank in stage.first:
+            gathered = self._gather(bank, stage.source, sources, already_sorted=False)
+            output = stage.inner if fused else halves
+            self._multiply(bank, stage.source, gathered, output, inner if fused else self._rows("halves", halves))
+        if not fused:
+            kernel = rowwise.gate(stage.inner.width, stage.inner.dtype, stage.activation)
+            grid = [self.pairs, Extent(-(-stage.inner.width // kernel.threads))]
+            program.launch(kernel, [self._rows("halves", halves), inner, self.lane_order], grid, when)
+
+        results, inners = self._rows("results", stage.output), [Operand(inner, self.lane_order, when)]
+        for bank in stage.down:
+            read = inner if bank.orders is None else self._gather(bank, stage.inner, inners, already_sorted=True)
+            self._multiply(bank, stage.inner, read, stage.output, results)
+
+        kernel, blocks = routing.combine(stage.output.width, self.chosen)
+        arguments = [self.choices, self.places, results, *_shared(program, stage), program.edge(stage.output)]
+        program.launch(kernel, arguments, [Extent(by="tokens"), Extent(blocks)], when)
+
+    def _rows(self, role: str, edge: Edge) -> Argument:
+        most = None if edge.dtype == "f32" else self.when.high
+        return _pair_rows(self.program, role, edge.width, edge.dtype, self.chosen, most)
+
+    def _members(self, bank: Bank) -> Argument:
+        if bank.experts == tuple(range(self.stage.count)):
+            return NULL
+        places = np.full(self.stage.count, -1, np.int32)
+        places[list(bank.experts)] = range(len(bank.experts))
+        return self.program.weights.table("members", places)
+
+    def _gather(self, bank: Bank, edge: Edge, sources: Sequence[Operand], already_sorted: bool) -> Argument:
+        program, gathered = self.program, self._rows("gathered", edge)
+        orders = NULL if bank.orders is None else program.weights.table("order", bank.orders.astype(np.int32))
+        kernel = routing.gather(edge.width, self.chosen, bank.orders is not None)
+        tables = [orders, self._members(bank), self.choices, self.places, _int(already_sorted)]
+        for source in sources:
+            if when := _narrowed(self.when, source.when.low, source.when.high):
+                arguments = [*tables, source.buffer, source.lane_order, gathered, self.lane_order]
+                program.launch(kernel, arguments, [self.pairs], when)
+        return gathered
+
+    def _multiply(self, bank: Bank, source: Edge, read: Argument, output: Edge, written: Argument) -> None:
+        shape, experts = _shape(self.stage, bank, source, output), self.stage.count
+        tables = [*_constants(self.program, bank), self._members(bank), self.runs]
+        if self.when.high:
+            (kernel, blocks), reads = banks.gemv(shape, direct=False), [read]
+        else:
+            kernel, blocks = banks.gemm(shape)
+            reads = [Argument("tensor_map", read.name, rows) for rows in (self.run_rows // 2, self.run_rows)]
+        arguments = [*tables, *reads, written._replace(value=bank.column * 4)]
+        # There are no more runs than pairs, nor than whole runs and one more for each expert.
+        sparse = experts // self.chosen
+        bounds = (self.pairs, 1, sparse), (Extent(self.chosen, "tokens", self.run_rows, experts), sparse + 1, None)
+        for runs, low, high in bounds:
+            if when := _narrowed(self.when, low, high):
+                grid = [runs, Extent(blocks)] if self.when.high else [Extent(blocks), runs]
+                self.program.launch(kernel, arguments, grid, when)
+
+
+def _narrowed(when: Condition, low: int, high: int | None) -> Condition | None:
+    """The part of a condition that lies within these limits, if any."""
+    low, high = max(when.low, low), min((limit for limit in (when.high, high) if limit is not None), default=None)
+    return Condition(when.of, low, high) if high is None or low <= high else None
+
+
+def _pair_rows(program: Program, role: str, width: int, dtype: Float, chosen: int, most: int | None) -> Argument:
+    """A row for each pair of any step, or in lane order for those of `most` tokens. Padding is never written."""
+    name, row_bytes = f"experts.{role}.{chosen}x{width}.{dtype}", pitch(width) * STORAGE[dtype].itemsize
+    if most is None:
+        return program.buffer(name, Buffer(row_bytes, "tokens", chosen))
+    return program.buffer(f"{name}.{most}", Buffer(row_bytes, most, chosen))
+
+
+def _shape(stage: ExpertsStage, bank: Bank, source: Edge, output: Edge, add: bool = False) -> BankShape:
+    expert = Projection(
+        rows=bank.rows,
+        columns=bank.weight.columns,
+        encoding=bank.weight.encoding,
+        operand=source.dtype,
+        biased=bank.bias is not None,
+        epilogue="add" if add else bank.epilogue,
+        activation=stage.activation,
+        output_pitch=pitch(output.width),
+        output_dtype=output.dtype,
+    )
+    return BankShape(expert, bank.stride, stage.routing.chosen)
+
+
+def _constants(program: Program, bank: Bank) -> list[Argument]:
+    return [program.matrix(bank.weight), NULL if bank.bias is None else program.vector("bias", bank.bias)]
+
+
+def _shared(program: Program, stage: ExpertsStage) -> list[Argument]:
+    """The shared expert's result, its first logit, and the floats from one logit to the next."""
+    gates = program.edge(stage.logits)._replace(value=4 * stage.count) if stage.shared_gated else NULL
+    return [program.edge(stage.shared) if stage.shared else NULL, gates, _int(pitch(stage.logits.width))]
+
+
+def _int(value: int) -> Argument:
+    return Argument("int", value=int(value))
