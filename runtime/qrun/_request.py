@@ -14,6 +14,7 @@ NOT_FINITE_MESSAGE = (
     "The model's logits hold a NaN or an infinity, so it has no next token. "
     "Run qrun with --check; if the artifact computes in fp16, compile it again with --dtype bf16."
 )
+MOST_LOGPROBS = 20
 ANY_SEED = -1  # what clients of vLLM and llama.cpp send for a random one
 COLDEST = 1e-5  # dividing float32 logits by less could overflow, and the choice is greedy in any case
 
@@ -27,6 +28,19 @@ class Sampling(NamedTuple):
     top_p: float = 1.0
     top_k: int = 0
     seed: int = 0
+    min_p: float = 0.0  # drops tokens that are less likely than this share of the likeliest, before top_k and top_p
+    # The rest change the logits before anything else, in this order, and apply to greedy choices too.
+    bias: tuple[tuple[int, float], ...] = ()  # added to these tokens' logits
+    repetition_penalty: float = 1.0  # divides the positive logits of tokens in the prompt or reply; multiplies others
+    frequency_penalty: float = 0.0  # subtracted for each time that a token is in the reply
+    presence_penalty: float = 0.0  # subtracted once if it is
+
+
+class Logprobs(NamedTuple):
+    """Of the model's own distribution at one position, before any penalty, mask or temperature."""
+
+    chosen: float  # of the token that is there
+    top: tuple[tuple[int, float], ...]  # the likeliest tokens, best first
 
 
 class Request(NamedTuple):
@@ -34,6 +48,11 @@ class Request(NamedTuple):
     max_tokens: int
     sampling: Sampling = Sampling()
     stop_ids: frozenset[int] = frozenset()
+    logprobs: int | None = None  # if set, each token comes with Logprobs that list this many, up to MOST_LOGPROBS
+    prompt_logprobs: int | None = None  # the same, for each token of the prompt after the first
+    grammar: str | None = None  # for llguidance; the reply may end only where this allows
+    min_tokens: int = 0  # no stop id is chosen before the reply has this many tokens
+    cache_salt: str = ""  # only requests with equal salts share cached prefixes
 
 
 def choose_sampling(
