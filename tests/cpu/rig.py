@@ -1,22 +1,26 @@
 """Run hand-made stages on the CPU device, with no checkpoint, scheduler or artifact in between."""
 
 from itertools import count
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 from qcompile._matrix import Matrix
-from qcompile._stages import Edge, EmbedStage
+from qcompile._stages import GATE_RUN, Edge, EmbedStage
 from qcompile._targets.cpu import lower
 from qcompile_kernels.build import build
+from qcompile_kernels.cpu.library import Library
 from qcompile_kernels.encoding import STORAGE, Block, Encoding
 from qrun._artifact import WEIGHT_ALIGNMENT, Image
 from qrun._devices.cpu import CpuDevice
+from qrun._runner import Runner
 from qrun._step import SAMPLING, Limits, Step
 
 INSTRUCTION_SETS = ("avx512", "avx2", "portable")
 PAGE_TOKENS = 16
 _names = count()
+every_set = pytest.mark.parametrize("instructions", INSTRUCTION_SETS)
 
 
 def narrow(values, dtype):
@@ -25,6 +29,21 @@ def narrow(values, dtype):
         return values.astype(np.float32).astype(STORAGE[dtype])
     bits = values.astype(np.float32).view(np.uint32)
     return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+
+
+def rounded_to_int8(inputs, size):
+    blocks = np.pad(inputs, ((0, 0), (0, -inputs.shape[1] % size))).reshape(len(inputs), -1, size)
+    largest = np.maximum(np.abs(blocks).max(axis=2, keepdims=True), np.float32(1e-30))
+    rounded = np.rint(blocks * (127 / largest)) * largest.astype(np.float64) / 127
+    return rounded.reshape(len(inputs), -1)[:, : inputs.shape[1]]
+
+
+def row_errors(got, want):
+    return np.abs(got - want).max(axis=1) / np.maximum(np.abs(want).max(axis=1), 1e-30)
+
+
+def assert_close(got, want, note=""):
+    assert row_errors(got, want).max() < 1e-5, note
 
 
 def matrix(block):
@@ -38,18 +57,28 @@ def feed(values, role="residual"):
 
 
 def make_image(stages, folder, machine=None):
-    lowered = lower(stages, machine)
-    binaries = build(lowered.sources)
+    return make_images({"weights": stages}, folder, machine)["weights"]
+
+
+def make_images(models, folder, machine=None):
+    """Several models' images, by name. They share one library, which is far quicker to build."""
+    with patch("qcompile._targets.cpu.program.Library", return_value=Library(GATE_RUN)):
+        lowered = [lower(stages, machine) for stages in models.values()]
+    binaries = build(lowered[-1].sources)
     for file, binary in binaries.items():
         (folder / file).write_bytes(binary.image)
+    return {name: _image(each, binaries, folder / name) for name, each in zip(models, lowered, strict=True)}
+
+
+def _image(lowered, binaries, weights):
     data, tensors = bytearray(), {}
     for name, packed in lowered.weights.items():
         data += bytes(-len(data) % WEIGHT_ALIGNMENT)
         tensors[name] = (len(data), len(data) + packed.size)
         data += b"".join(piece().tobytes() for piece in packed.pieces)
         assert len(data) == tensors[name][1]
-    (folder / "weights").write_bytes(data)
-    return Image(lowered.plan(binaries), folder, folder / "weights", 0, tensors)
+    weights.write_bytes(data)
+    return Image(lowered.plan(binaries), weights.parent, weights, 0, tensors)
 
 
 def open_device(image, instructions=None, threads=2, tokens=256, context=256):
@@ -61,6 +90,20 @@ def open_device(image, instructions=None, threads=2, tokens=256, context=256):
     if instructions not in device.instruction_sets:
         pytest.skip(f"this processor has no {instructions}")
     return CpuDevice(image, limits, instructions)
+
+
+def open_runner(image, instructions=None, threads=2):
+    """For stages that need seats, windows or the long rope."""
+    return Runner(open_device(image, instructions, threads), image.plan, Limits(256, 256, 8, 256))
+
+
+def assert_batching_changes_no_bit(image, instructions, sequences):
+    lone = open_runner(image, instructions, threads=1)
+    wanted = np.concatenate([lone.logits(tokens) for tokens in sequences])
+    assert np.isfinite(wanted).all()
+    for threads, chunks in ((1, 1), (2, [2, 3, 1, 7, 18, 1, 1, 40]), (5, None)):
+        got = open_runner(image, instructions, threads).logits_batch(sequences, chunks)
+        np.testing.assert_array_equal(np.concatenate(got), wanted)
 
 
 def make_step(pieces, outputs=None, sampling=None, first_position=0):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from cpu.rig import INSTRUCTION_SETS, feed, make_image, make_step, narrow, open_device, run
+from cpu.rig import every_set, feed, make_image, make_step, narrow, open_device, run
 from qcompile._stages import AttendStage, Edge, Scaling
 from qcompile_kernels.encoding import widen
 from qrun._step import NOT_FINITE
@@ -29,7 +29,6 @@ SHAPES = [
     Shape(7, 1, 80, 20, "f32", True),
     Shape(8, 2, 128, 64, "f32", False),
 ]
-every_set = pytest.mark.parametrize("instructions", INSTRUCTION_SETS)
 
 
 @pytest.fixture(scope="module", params=SHAPES, ids=lambda shape: "-".join(map(str, shape)))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cpu.rig import INSTRUCTION_SETS, feed, lone_step, make_image, matrix, open_device, run
+from cpu.rig import assert_close, every_set, feed, lone_step, make_image, matrix, open_device, rounded_to_int8, run
 from qcompile._matrix import interleave
 from qcompile._stages import GATE_RUN, Edge, EmbedStage, GateStage, NormStage, PermuteStage, ProjectStage, Scaling
 from qcompile._targets.cpu import lower
@@ -35,18 +35,13 @@ ENCODINGS = [
     # These four differ only in their tables.
     *(Encoding("table", 4, 32, "i8", "none", 256, "f16", table) for table in (BYTES, SMALL, FLOATS, TOO_LARGE)),
 ]
-every_set = pytest.mark.parametrize("instructions", INSTRUCTION_SETS)
 
 
 def as_multiplied(inputs, encoding):
     """The activations that a matrix of this encoding sees."""
     if not encoding.quantized or encoding.values == "e4m3" or encoding.table in (FLOATS, TOO_LARGE):
         return inputs.astype(np.float64)
-    size = 16 if encoding.group % 32 else 32
-    blocks = np.pad(inputs, ((0, 0), (0, -inputs.shape[1] % size))).reshape(len(inputs), -1, size)
-    largest = np.maximum(np.abs(blocks).max(axis=2, keepdims=True), np.float32(1e-30))
-    rounded = np.rint(blocks * (127 / largest)) * largest.astype(np.float64) / 127
-    return rounded.reshape(len(inputs), -1)[:, : inputs.shape[1]]
+    return rounded_to_int8(inputs, 16 if encoding.group % 32 else 32)
 
 
 def product(inputs, block):
@@ -55,11 +50,6 @@ def product(inputs, block):
 
 def silu(x):
     return x / (1 + np.exp(-x))
-
-
-def assert_close(got, want, note=""):
-    errors = np.abs(got - want) / np.maximum(np.abs(want).max(axis=1, keepdims=True), 1e-30)
-    assert errors.max() < 1e-5, note
 
 
 @pytest.fixture(scope="module")

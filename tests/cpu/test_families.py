@@ -1,0 +1,59 @@
+"""A whole graph of every family, against the reference."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from cpu import rig
+from cpu.rig import every_set, open_runner
+from qcompile._program import prepare
+from qcompile._reference import evaluate
+from support.graphs import F16, FAMILIES
+
+TOKENS = np.random.default_rng(0).integers(300, size=100).tolist()
+
+
+@pytest.fixture(scope="module")
+def graphs():
+    """Unquantized, so that no rounding to int8 hides a small fault."""
+    graphs = {name: make(F16, encodings={}) for name, make in FAMILIES.items()}
+    return graphs | {"quantized-hybrid": FAMILIES["hybrid"]()}
+
+
+@pytest.fixture(scope="module")
+def stages(graphs):
+    return {name: prepare(graph, "cpu").stages for name, graph in graphs.items()}
+
+
+@pytest.fixture(scope="module")
+def images(graphs, stages, tmp_path_factory):
+    images = rig.make_images(stages, tmp_path_factory.mktemp("families"))
+    return {
+        name: replace(image, plan=image.plan._replace(long_rope=graphs[name].long_rope))
+        for name, image in images.items()
+    }
+
+
+@every_set
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_agrees_with_the_reference(graphs, images, instructions, family):
+    got = open_runner(images[family], instructions).logits(TOKENS)
+    assert rig.row_errors(got, evaluate(graphs[family], TOKENS).logits).max() < 2 * 2**-10  # the cache is f16
+
+
+@every_set
+def test_a_quantized_model_agrees_as_far_as_int8_allows(graphs, images, instructions):
+    """The median, because rounding turns a few near-ties between experts."""
+    got = open_runner(images["quantized-hybrid"], instructions).logits(TOKENS)
+    assert np.median(rig.row_errors(got, evaluate(graphs["quantized-hybrid"], TOKENS).logits)) < 0.04
+
+
+@every_set
+@pytest.mark.parametrize("family", [*FAMILIES, "quantized-hybrid"])
+def test_batching_changes_no_bit(images, instructions, family):
+    rig.assert_batching_changes_no_bit(images[family], instructions, [TOKENS, TOKENS[60:], TOKENS[:1]])
+
+
+def test_every_kernel_builds_for_arm(stages, tmp_path):
+    assert rig.make_images(stages, tmp_path, "aarch64")
