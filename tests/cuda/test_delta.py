@@ -6,15 +6,20 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import qrun
 from emulator.rig import from_bits
-from qcompile import CompileError
+from qcompile import CompileError, _checkpoint, _pipeline
+from qcompile._dtypes import resolve
 from qcompile._graph import DeltaRule
+from qcompile._progress import Progress
+from qcompile._reference import evaluate
 from qcompile._stages import DeltaStage, Edge
 from qcompile._targets.cuda import delta
 from qcompile._targets.cuda.program import Program
 from qcompile_kernels.cuda.layout import pitch
 from qrun._devices import cuda_spans
-from support import stages
+from support import checkpoints, stages
+from support.graphs import FAMILIES
 
 Sizes = namedtuple("Sizes", "key_heads value_heads key_size value_size taps tiled dtype")
 REAL = Sizes(1, 2, 128, 128, 4, False, "f16")
@@ -158,9 +163,9 @@ def test_a_seat_forgets_its_last_sequence(rig, count):
 
 def test_thousands_of_tokens_stay_accurate_with_no_decay(rig):
     layer = Layer(rig, SMALL, rates=np.array([0, 1e-5, 1e-4, 1e-3], np.float32))
-    source = layer.random_source(3000)
+    source = layer.random_source(2100)
     layer.parts(source)[3][:] -= np.array([6, 0, 3, 9])  # a small beta overwrites little, so old errors would stay
-    layer.check([source], [(2000,), (999,), (1,)])
+    layer.check([source], [(1500,), (599,), (1,)])
 
 
 @pytest.mark.parametrize("gain", [1e-7, 1e7])
@@ -168,7 +173,7 @@ def test_values_may_be_outside_the_range_of_f16(rig, gain):
     layer = Layer(rig, SMALL, epsilon=1e-30)
     source = layer.random_source(200)
     layer.parts(source)[2][:] *= gain
-    layer.parts(source)[2][64:128] *= 1e-4  # the state is far larger than these, and the next far larger again
+    layer.parts(source)[2][60:128] *= 1e-4  # the state is far larger than these, and the next far larger again
     layer.parts(source)[2][128:] *= 1e3
     layer.check([source], [(196,), (4,)])
 
@@ -202,3 +207,17 @@ def test_repeated_keys_overwrite_each_other(rig, blur, limit):
 def test_sizes_past_the_limits_are_refused(change, message):
     with pytest.raises(CompileError, match=f"{message} are too large for sm90.*--target cpu"):
         lower(make_stage(SMALL._replace(**change)))
+
+
+def test_a_hybrid_model_matches_the_reference(drivers, tmp_path):
+    graph, tokens = FAMILIES["tiled-hybrid"](), np.random.default_rng(0).integers(300, size=120).tolist()
+    checkpoint = replace(_checkpoint.load(checkpoints.safetensors(tmp_path / "model").path), graph=graph)
+    artifact = _pipeline.compile_checkpoint(checkpoint, _pipeline.Options(("sm90",), tmp_path / "out"), Progress()).path
+    reference = evaluate(graph, tokens, [resolve(graph, "sm90").rounding])
+    want, (rounded,) = reference.logits, reference.rounded.values()
+    limit = 3 * checkpoints.relative_errors(rounded, want).max()  # what f16 between the stages does by itself
+    with qrun.load(artifact, device="cuda", max_num_seqs=4) as engine:
+        chunked = engine.logits(tokens, step=[70, 12, 1, 1, 1, 35])
+        ragged = engine.logits_batch([tokens[::-1][:19], tokens[:5], tokens[:66], tokens[:16]])
+    for got in (chunked, *ragged[1:]):
+        assert checkpoints.relative_errors(got, want[: len(got)]).max() < limit

@@ -15,6 +15,3 @@ __attribute__((noinline)) inline void load_blocks_transposed(u32 (&to)[4], const
     to[i] = ((const u16*)pair)[lane / 4] | u32(((const u16*)(pair + 1))[lane / 4]) << 16;
   }
 }
-
-inline float fabsf(float x) { return __builtin_fabsf(x); }
-inline u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
