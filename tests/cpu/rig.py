@@ -1,5 +1,6 @@
 """Run hand-made stages on the CPU device, with no checkpoint, scheduler or artifact in between."""
 
+import platform
 from itertools import count
 from unittest.mock import patch
 
@@ -14,6 +15,7 @@ from qcompile_kernels.cpu.library import Library
 from qcompile_kernels.encoding import STORAGE, Block, Encoding
 from qrun._artifact import WEIGHT_ALIGNMENT, Image
 from qrun._devices.cpu import CpuDevice
+from qrun._devices.cpu_pool import instruction_sets, open_library
 from qrun._runner import Runner
 from qrun._step import SAMPLING, Limits, Step
 
@@ -57,17 +59,30 @@ def feed(values, role="residual"):
 
 
 def make_image(stages, folder, machine=None):
-    return make_images({"weights": stages}, folder, machine)["weights"]
+    return make_images({"weights": stages}, folder, machine or platform.machine())["weights"]
 
 
 def make_images(models, folder, machine=None):
-    """Several models' images, by name. They share one library, which is far quicker to build."""
+    """Several models' images, by name. They share one library, which is far quicker to build.
+
+    Unless `machine` is given, the instruction sets that this processor cannot run are not built.
+    """
     with patch("qcompile._targets.cpu.program.Library", return_value=Library(GATE_RUN)):
         lowered = [lower(stages, machine) for stages in models.values()]
-    binaries = build(lowered[-1].sources)
+    *sets, pool = lowered[-1].sources
+    binaries = _build([pool], folder)
+    if machine is None:
+        runnable = instruction_sets(open_library(folder / pool.file))
+        sets = [source for source in sets if source.file.removesuffix(".so") in runnable]
+    binaries |= _build(sets, folder)
+    return {name: _image(each, binaries, folder / name) for name, each in zip(models, lowered, strict=True)}
+
+
+def _build(sources, folder):
+    binaries = build(sources)
     for file, binary in binaries.items():
         (folder / file).write_bytes(binary.image)
-    return {name: _image(each, binaries, folder / name) for name, each in zip(models, lowered, strict=True)}
+    return binaries
 
 
 def _image(lowered, binaries, weights):
@@ -92,9 +107,9 @@ def open_device(image, instructions=None, threads=2, tokens=256, context=256):
     return CpuDevice(image, limits, instructions)
 
 
-def open_runner(image, instructions=None, threads=2):
+def open_runner(image, instructions=None, threads=2, context=256):
     """For stages that need seats, windows or the long rope."""
-    return Runner(open_device(image, instructions, threads), image.plan, Limits(256, 256, 8, 256))
+    return Runner(open_device(image, instructions, threads, context=context), image.plan, Limits(256, 256, 8, context))
 
 
 def assert_batching_changes_no_bit(image, instructions, sequences):

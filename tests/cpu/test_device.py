@@ -1,5 +1,6 @@
 """The device around the kernels: its pool, its memory, and what it refuses."""
 
+import ctypes
 import gc
 import os
 import platform
@@ -21,6 +22,8 @@ from qcompile_kernels.encoding import Encoding
 from qcompile_kernels.toolchains import zig
 from qrun import RunError
 from qrun._devices import cpu
+from qrun._devices.cpu_pool import Pool, Program, open_library
+from qrun._plan import Extent, Launch
 from qrun._step import Limits
 from support.encodings import random_block
 
@@ -183,3 +186,15 @@ def test_a_head_too_large_for_the_stack_is_refused(stages):
 def test_builds_are_reproducible(stages, image):
     for source in lower(stages).sources[-2:]:
         assert zig.build(source).image == (image.kernels / source.file).read_bytes()
+
+
+def test_an_extent_adds_its_plus_to_the_tasks(image):
+    library, tasks = open_library(image.kernels / "pool.so"), []
+    kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)(lambda _, *at: tasks.append(at))
+    launch = Launch("record", (), (Extent(2, "tokens", 4, plus=3), Extent(plus=1)))
+    program, pool = Program([launch], lambda _: ctypes.cast(kernel, ctypes.c_void_p).value, None), Pool(library, 1)
+    for tokens, width in ((9, 9), (1, 5)):
+        tasks.clear()
+        program.set_counts(tokens, 0, 1)
+        pool.run(program)
+        assert sorted(tasks) == list(np.ndindex(width, 2))

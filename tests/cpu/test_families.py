@@ -9,6 +9,7 @@ from cpu import rig
 from cpu.rig import every_set, open_runner
 from qcompile._program import prepare
 from qcompile._reference import evaluate
+from qcompile_kernels.cpu.library import MACHINES
 from support.graphs import F16, FAMILIES
 
 TOKENS = np.random.default_rng(0).integers(300, size=100).tolist()
@@ -55,5 +56,7 @@ def test_batching_changes_no_bit(images, instructions, family):
     rig.assert_batching_changes_no_bit(images[family], instructions, [TOKENS, TOKENS[60:], TOKENS[:1]])
 
 
-def test_every_kernel_builds_for_arm(stages, tmp_path):
-    assert rig.make_images(stages, tmp_path, "aarch64")
+@pytest.mark.parametrize("machine", MACHINES)
+def test_every_kernel_builds_for_every_instruction_set(stages, tmp_path, machine):
+    rig.make_images(stages, tmp_path, machine)
+    assert all((tmp_path / each.file).stat().st_size for each in MACHINES[machine])

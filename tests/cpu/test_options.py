@@ -16,8 +16,9 @@ from qrun._step import NOT_FINITE
 from support.graphs import F32, random_matrix
 from support.stages import interpret
 
-LENGTH, HEADS, KV_HEADS, SIZE, LONG_ROPE = 200, 6, 2, 38, 100
+LENGTH, HEADS, KV_HEADS, SIZE, LONG_ROPE = 150, 6, 2, 26, 40
 POISON = LENGTH  # a token
+SEQUENCES = [list(range(LENGTH)), list(range(LONG_ROPE, 0, -1))]
 FREQUENCIES = np.geomspace(1, 1e-3, 9, dtype=np.float32)
 SINKS = np.array([-200, -1, 0, 2, 5, 40], np.float32)
 OPTIONS = {
@@ -65,12 +66,17 @@ def images(models, tmp_path_factory):
     return images | {"long": replace(images["long"], plan=images["long"].plan._replace(long_rope=LONG_ROPE))}
 
 
+@pytest.fixture(scope="module", params=OPTIONS)
+def option(request, models):
+    name = request.param
+    return name, [interpret(models[name], tokens, name == "long" and len(tokens) > LONG_ROPE) for tokens in SEQUENCES]
+
+
 @every_set
-@pytest.mark.parametrize("name", OPTIONS)
-def test_each_option_of_attention_matches_float64(models, images, instructions, name):
-    sequences = [list(range(LENGTH)), list(range(LONG_ROPE, 0, -1))]
-    for tokens, got in zip(sequences, open_runner(images[name], instructions).logits_batch(sequences), strict=True):
-        assert_close(got, interpret(models[name], tokens, long_rope=name == "long" and len(tokens) > LONG_ROPE))
+def test_each_option_of_attention_matches_float64(images, instructions, option):
+    name, wanted = option
+    for got, want in zip(open_runner(images[name], instructions).logits_batch(SEQUENCES), wanted, strict=True):
+        assert_close(got, want)
 
 
 @every_set

@@ -1,17 +1,52 @@
 """The shapes that attention kernels are built for, and the layouts of their caches."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from qcompile_kernels.cpu.layout import round_up
 from qcompile_kernels.encoding import STORAGE, Float
 
 PAGE_TOKENS = 16  # the lanes of the widest vector
-LARGEST_HEAD = 2048  # a task keeps about a hundred float32 heads on its thread's stack
+LARGEST_HEAD = 2048  # a task keeps about 150 float32 heads on its thread's stack
 LATENT_HEADS = 4  # in one task and one tile of latent attention
+SEGMENT = 256  # keys that a stream takes at a time
+SOFTMAX_FLOATS = 32  # the room for a stream's softmax, before its result
+_DECODE_TASKS, _MOST_STREAMS = 64, 16
+
+
+class Shape(ABC):
+    """A task attends with one group of heads, to all the keys or to one stream of them."""
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def results(self) -> tuple[int, int, int]:
+        """A token's groups, the heads in each, and the padded size of each one's result."""
+
+    @property
+    def groups(self) -> int:
+        return self.results[0]
+
+    @property
+    def streams(self) -> int:
+        return max(min(_DECODE_TASKS // self.groups, _MOST_STREAMS), 1)
+
+    @property
+    def partial_bytes(self) -> int:
+        """Of all the streams' results for one token."""
+        groups, heads, size = self.results
+        return 4 * groups * self.streams * heads * (SOFTMAX_FLOATS + size)
+
+    def value_vectors(self, lanes: int, most: int) -> int:
+        """The vectors in a tile, such that tiles cover a result exactly."""
+        return max(count for count in range(1, most + 1) if self.results[2] // lanes % count == 0)
 
 
 @dataclass(frozen=True)
-class AttentionShape:
+class AttentionShape(Shape):
     heads: int
     kv_heads: int
     head_size: int
@@ -21,6 +56,10 @@ class AttentionShape:
     @property
     def name(self) -> str:
         return f"{self.heads}x{self.kv_heads}x{self.head_size}_r{self.turned}_{self.cache_dtype}"
+
+    @property
+    def results(self) -> tuple[int, int, int]:
+        return self.kv_heads, self.heads // self.kv_heads, self.padded_size
 
     @property
     def padded_size(self) -> int:
@@ -35,12 +74,9 @@ class AttentionShape:
         group = self.heads // self.kv_heads
         return -(-group // -(-group // most))
 
-    def value_vectors(self, lanes: int, most: int) -> int:
-        return _tile_vectors(self.padded_size // lanes, most)
-
 
 @dataclass(frozen=True)
-class LatentShape:
+class LatentShape(Shape):
     heads: int
     rank: int
     plain: int
@@ -50,6 +86,10 @@ class LatentShape:
     @property
     def name(self) -> str:
         return f"latent_{self.heads}x{self.rank}_{self.plain}_r{self.turned}_{self.cache_dtype}"
+
+    @property
+    def results(self) -> tuple[int, int, int]:
+        return -(-self.heads // LATENT_HEADS), LATENT_HEADS, self.padded_rank
 
     @property
     def padded_rank(self) -> int:
@@ -63,11 +103,3 @@ class LatentShape:
     @property
     def page_bytes(self) -> int:
         return PAGE_TOKENS * self.entry * STORAGE[self.cache_dtype].itemsize
-
-    def value_vectors(self, lanes: int, most: int) -> int:
-        return _tile_vectors(self.padded_rank // lanes, most)
-
-
-def _tile_vectors(vectors: int, most: int) -> int:
-    """The vectors in a tile, such that tiles cover a value exactly."""
-    return max(count for count in range(1, most + 1) if vectors % count == 0)

@@ -5,7 +5,15 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from qcompile_kernels.activation import Activation, ClampedSwiglu
-from qcompile_kernels.cpu.attention import LATENT_HEADS, PAGE_TOKENS, AttentionShape, LatentShape
+from qcompile_kernels.cpu.attention import (
+    LATENT_HEADS,
+    PAGE_TOKENS,
+    SEGMENT,
+    SOFTMAX_FLOATS,
+    AttentionShape,
+    LatentShape,
+    Shape,
+)
 from qcompile_kernels.cpu.layout import PANEL, Layout
 from qcompile_kernels.source import Source
 from qcompile_templates import read, render
@@ -77,7 +85,7 @@ class Library:
     _projected: dict[str, Layout] = field(default_factory=dict)
     _embedded: dict[str, Layout] = field(default_factory=dict)
     _walks: set[tuple[str, Walk]] = field(default_factory=set)
-    _attentions: set[AttentionShape | LatentShape] = field(default_factory=set)
+    _attentions: set[Shape] = field(default_factory=set)
     _used: set[str] = field(default_factory=set)
 
     def use(self, name: str) -> str:
@@ -98,11 +106,15 @@ class Library:
         self._walks.add((layout.name, walk))
         return f"{walk}_{layout.name}"
 
-    def cache(self, shape: AttentionShape | LatentShape) -> str:
+    def cache(self, shape: Shape) -> str:
         self._attentions.add(shape)
         return f"cache_{shape.name}"
 
-    def attend(self, shape: AttentionShape | LatentShape) -> str:
+    def split(self, shape: Shape) -> str:
+        self._attentions.add(shape)
+        return f"split_{shape.name}"
+
+    def attend(self, shape: Shape) -> str:
         self._attentions.add(shape)
         return f"attend_{shape.name}"
 
@@ -122,6 +134,8 @@ class Library:
             "PANEL": PANEL,
             "PAGE_TOKENS": PAGE_TOKENS,
             "LATENT_HEADS": LATENT_HEADS,
+            "SEGMENT": SEGMENT,
+            "SOFTMAX_FLOATS": SOFTMAX_FLOATS,
             "DELTA_COLUMNS": DELTA_COLUMNS,
             "MOST_TAPS": MOST_TAPS,
             "GATE_RUN": self.gate_run,

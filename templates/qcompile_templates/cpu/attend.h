@@ -3,6 +3,9 @@
 // A page holds, for each key head, keys as [dimension][token] and then values as [token][dimension], so both
 // products multiply a broadcast number by a vector. Keys are taken in spans that start at multiples of SPAN,
 // which makes a query's arithmetic the same whichever other queries come with it.
+//
+// Segments of keys are dealt in turn to a few streams. Each stream has a softmax of its own, and they are merged in
+// order. So threads can share one token's keys in decode, and get the bits that one thread gets in prefill.
 #pragma once
 #include "rows.h"
 
@@ -21,8 +24,10 @@ typedef struct {
     const float *sinks;  // or null
     i64 window, gated;
     double cap;
-    const int32_t *slots, *page_starts, *pages, *lengths;
-    i64 count;
+    const int32_t *slots, *page_starts, *pages, *lengths, *starts;
+    i64 count, sequences;
+    u8 *partials;  // for each sequence, the results of its streams; null if none is ever split
+    i64 partial_bytes;
 } Attend;
 
 // The running softmax of one query.
@@ -32,14 +37,36 @@ typedef struct {
     float rescale;  // for what was gathered before the latest span
     int32_t oldest, length;  // it sees the keys from the one up to the other
 } Softmax;
+_Static_assert(sizeof(Softmax) <= SOFTMAX_FLOATS * sizeof(float), "the plan leaves this much room for one");
 
 INLINE int oldest_key(const Attend *a, i64 token) { return a->window ? greater(a->lengths[token] - a->window, 0) : 0; }
 
+// The start of a stream's first span that has a key from `oldest` on.
+INLINE int first_span(int oldest, int stream, int streams) {
+    int segment = oldest / SEGMENT, ahead = (stream + streams - segment % streams) % streams;
+    return ahead ? (segment + ahead) * SEGMENT : oldest / SPAN * SPAN;
+}
+
+INLINE int next_span(int start, int streams) {
+    return start + SPAN + ((start + SPAN) % SEGMENT ? 0 : (streams - 1) * SEGMENT);
+}
+
+INLINE void *partials_of(const Attend *a, i64 sequence) { return a->partials + sequence * a->partial_bytes; }
+
 // A sink is a score that has been seen already.
-INLINE Softmax start_softmax(const Attend *a, i64 token, i64 head) {
-    Softmax softmax = {0.0f, LOWEST, 0, oldest_key(a, token), a->lengths[token]};
-    if (a->sinks && a->sinks[head] > LOWEST) softmax.totals[0] = 1, softmax.highest = a->sinks[head];
-    return softmax;
+OUTLINE void restart(Softmax *softmax, float *result, int size, float sink) {
+    softmax->totals = 0.0f, softmax->highest = LOWEST;
+    if (sink > LOWEST) softmax->totals[0] = 1, softmax->highest = sink;
+    for (int i = 0; i < size; i += LANES) store(result + i, 0.0f);
+}
+
+// A stream that has seen nothing changes no bit.
+OUTLINE void merge(Softmax *softmax, float *result, const Softmax *other, const float *partial, int size) {
+    float highest = other->highest > softmax->highest ? other->highest : softmax->highest;
+    vf kept = exponential(softmax->highest - highest), added = exponential(other->highest - highest);
+    softmax->totals = multiply_add(other->totals, added, softmax->totals * kept), softmax->highest = highest;
+    for (int i = 0; i < size; i += LANES)
+        store(result + i, multiply_add(load(partial + i), added, load(result + i) * kept));
 }
 
 INLINE void copy_head(float *to, const float *from, int size, int padded) {
@@ -108,4 +135,12 @@ INLINE void write_head(float *to, const float *result, const Softmax *softmax, c
 INLINE int continues_run(const Attend *a, i64 token) {
     return token > 0 && token < a->count && a->page_starts[token] == a->page_starts[token - 1] &&
            a->lengths[token] == a->lengths[token - 1] + 1 && a->lengths[token - 1] % PAGE_TOKENS != 0;
+}
+
+// Whether a sequence's streams are tasks of their own: it has one token in this step, which sees over a segment.
+INLINE int is_split(const Attend *a, i64 sequence) {
+    if (!a->partials || sequence >= smaller(a->sequences, a->count)) return 0;
+    uint32_t token = a->starts[sequence];
+    return token < a->count && a->starts[sequence + 1] == token + 1 && !continues_run(a, token) &&
+           !continues_run(a, token + 1) && a->lengths[token] - oldest_key(a, token) > SEGMENT;
 }

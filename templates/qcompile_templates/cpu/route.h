@@ -96,7 +96,7 @@ KERNEL route(const Route *a, i64 task) {
         if (*a->replaying && (uint32_t)a->positions[token] < a->replay_rows)
             replay(a, choices, logits, (int32_t *)(a->replay + a->positions[token] * a->replay_pitch));
         for (i64 i = 0; i < a->chosen; i++) total += scores[choices[i].expert];
-        for (i64 i = 0; i < a->chosen; i++)
-            choices[i].weight = scores[choices[i].expert] / (a->normalize ? total + 1e-20f : 1) * (float)a->scale + fault;
+        float divisor = a->normalize ? total + 1e-20f : 1, scale = a->scale;
+        for (i64 i = 0; i < a->chosen; i++) choices[i].weight = scores[choices[i].expert] / divisor * scale + fault;
     }
 }

@@ -1,4 +1,4 @@
-"""Attention: the rope's angles, a launch that fills the cache, and one that reads it."""
+"""Attention: the rope's angles, a launch that fills the cache, and those that read it."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from qcompile._errors import CompileError
 from qcompile._graph import Vector
 from qcompile._stages import AttendStage, Scaling
 from qcompile._targets.cpu.program import NULL, Program, pitch, row_runs, step_input
-from qcompile_kernels.cpu.attention import LARGEST_HEAD, AttentionShape
+from qcompile_kernels.cpu.attention import LARGEST_HEAD, SEGMENT, AttentionShape, Shape
 from qcompile_kernels.cpu.library import ROW_RUN
 from qrun._plan import Argument, Buffer, Extent
 
@@ -31,7 +31,11 @@ class Attend(NamedTuple):
     page_starts: Argument = step_input("page_starts")
     pages: Argument = step_input("pages")
     lengths: Argument = step_input("lengths")
+    starts: Argument = step_input("starts")
     tokens: Argument = Argument("count", "tokens")
+    sequences: Argument = Argument("count", "sequences")
+    partials: Argument = NULL
+    partial_bytes: int = 0
 
     def norming(self, program: Program, scaling: Scaling | None) -> "Attend":
         if scaling is None:
@@ -64,8 +68,17 @@ def attend(program: Program, stage: AttendStage) -> None:
     if stage.cap:
         program.library.use("score_cap")
     program.launch(program.library.cache(shape), [row_runs(output)], *arguments.norming(program, stage.key_scaling))
-    grid = [Extent(by="tokens"), Extent(stage.kv_heads)]
-    program.launch(program.library.attend(shape), grid, *arguments.norming(program, stage.query_scaling))
+    read_cache(program, shape, arguments.norming(program, stage.query_scaling))
+
+
+def read_cache(program: Program, shape: Shape, arguments: Attend) -> None:
+    """The first launch spreads the keys of long sequences that are decoding over the threads."""
+    if shape.streams > 1 and not 0 < arguments.window <= SEGMENT:
+        partials = program.buffer(f"partials.{shape.partial_bytes}", Buffer(shape.partial_bytes, "tokens"))
+        arguments = arguments._replace(partials=partials, partial_bytes=shape.partial_bytes)
+        grid = [Extent(shape.streams), Extent(shape.groups, by="sequences")]
+        program.launch(program.library.split(shape), grid, *arguments)
+    program.launch(program.library.attend(shape), [Extent(by="tokens"), Extent(shape.groups)], *arguments)
 
 
 def turns(program: Program, frequencies: Vector, gain: float, long_frequencies: Vector | None = None) -> Argument:

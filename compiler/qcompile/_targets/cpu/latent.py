@@ -5,10 +5,10 @@ from typing import NamedTuple
 from qcompile._errors import CompileError
 from qcompile._matrix import Matrix, pick, spaced
 from qcompile._stages import Edge, LatentStage, Scaling
-from qcompile._targets.cpu.attention import Attend, turns
+from qcompile._targets.cpu.attention import Attend, read_cache, turns
 from qcompile._targets.cpu.program import NULL, Program, count, pitch, row_runs
 from qcompile._targets.cpu.projection import Project
-from qcompile_kernels.cpu.attention import LARGEST_HEAD, LATENT_HEADS, LatentShape
+from qcompile_kernels.cpu.attention import LARGEST_HEAD, LatentShape
 from qcompile_kernels.cpu.layout import PANEL, Layout, round_up
 from qcompile_kernels.cpu.library import EPILOGUES, PROJECT_RUN
 from qrun._plan import Extent
@@ -37,8 +37,7 @@ def attend(program: Program, stage: LatentStage) -> None:
     norm = Scaling(latent.norm, latent.epsilon)
     program.launch(program.library.cache(shape), [row_runs(source)], *arguments.norming(program, norm))
     _project(program, absorbed, _Heads(source, latent.plain + latent.turned), latent.key_up, latent.heads)
-    grid = [Extent(by="tokens"), Extent(-(-latent.heads // LATENT_HEADS))]
-    program.launch(program.library.attend(shape), grid, *arguments)
+    read_cache(program, shape, arguments)
     _project(program, _Heads(stage.output, latent.value_size), absorbed, latent.value_up, latent.heads)
 
 
