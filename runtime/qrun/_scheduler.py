@@ -19,7 +19,7 @@ class Sequence:
         self.lease = Lease()
         self.output = 0  # its place among the outputs of the last step that sampled for it
         self.stop_ids = request.stop_ids
-        self.temperature, self.top_p, self.top_k, seed = request.sampling
+        self.temperature, self.top_p, self.top_k, seed = request.sampling[:4]
         self.seed = int.from_bytes(hashlib.blake2s(str(seed).encode(), digest_size=4).digest())
         self.ended = False
 
