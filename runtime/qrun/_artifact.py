@@ -37,7 +37,9 @@ class TextSettings:
     special_tokens: dict[str, str] = field(default_factory=dict)  # template variables, such as bos_token
     prefix_ids: list[int] = field(default_factory=list)  # put before raw text: the BOS, if the model wants one
     stop_ids: list[int] = field(default_factory=list)
-    generation: dict[str, float] = field(default_factory=dict)  # defaults for temperature, top_p and top_k
+    generation: dict[str, float] = field(default_factory=dict)  # sampling defaults, by the API's names
+    tool_format: str | None = None  # keys of the tables in _text/formats.py
+    reasoning_format: str | None = None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,11 +11,12 @@ from qrun._artifact import TOKENIZER, Artifact
 from qrun._errors import RunError
 from qrun._options import BadValue
 from qrun._request import ContextExceeded
+from qrun._text import formats
 from qrun._text.messages import chat_messages
 from qrun._text.pieces import Pieces
 
 if TYPE_CHECKING:
-    from qrun._text.template import ChatTemplate
+    from qrun._text.fitting import FittedTemplate
 
 LONG_TEXT = 4096  # characters; about a millisecond of tokenizing
 
@@ -30,6 +31,7 @@ class Codec:
         self._file = artifact.path / TOKENIZER
         self._json = self._file.read_bytes()  # now: later the path may lead nowhere, or to another model's
         self.settings = artifact.text_settings()
+        self._templates: dict[str, FittedTemplate] = {}
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -45,18 +47,27 @@ class Codec:
         return Pieces(self._tokenizer)
 
     @cached_property
-    def _template(self) -> ChatTemplate:
-        if "default" not in self.settings.chat_templates:
-            raise NoChatTemplate(f"{self._name} has no chat template, so it can only continue plain text.", "messages")
-        from qrun._text.template import ChatTemplate
+    def markers(self) -> dict[str, int]:
+        """Those of the reply formats' markers that are tokens."""
+        wanted = formats.markers(self.settings.tool_format, self.settings.reasoning_format)
+        return {marker: self.pieces.added[marker] for marker in wanted if marker in self.pieces.added}
 
-        return ChatTemplate(self.settings.chat_templates["default"], self.settings.special_tokens)
+    def template(self, with_tools: bool = False) -> FittedTemplate:
+        sources = self.settings.chat_templates
+        name = "tool_use" if with_tools and "tool_use" in sources else "default"
+        if name not in sources:
+            raise NoChatTemplate(f"{self._name} has no chat template, so it can only continue plain text.", "messages")
+        if name not in self._templates:
+            from qrun._text.fitting import FittedTemplate
+
+            self._templates[name] = FittedTemplate(sources[name], self.settings)
+        return self._templates[name]
 
     def preload(self) -> None:
         """Do now what would delay the first request. A template's faults are left for chats to report."""
         _ = self.pieces
         try:
-            _ = self._template
+            self.template()
         except BadValue:
             return
 
@@ -75,16 +86,21 @@ class Codec:
 
     def encode_raw(self, text: str, context: int | None = None) -> list[int]:
         """With the BOS that the model wants, unless the text starts with it."""
-        ids, prefix = self._encode_within(text, context, "prompt"), self.settings.prefix_ids
+        ids, prefix = self.encode_within(text, context, "prompt"), self.settings.prefix_ids
         return ids if ids[: len(prefix)] == prefix else prefix + ids
 
     def encode_chat(
         self, messages: object, variables: Mapping[str, Any] | None = None, context: int | None = None
     ) -> list[int]:
         """The template alone decides whether there is a BOS, as in transformers."""
-        return self._encode_within(self._template.render(chat_messages(messages), variables or {}), context, "messages")
+        text = self.template().render(chat_messages(messages), variables=variables or {})
+        return self.encode_within(text, context, "messages")
 
-    def _encode_within(self, text: str, context: int | None, name: str) -> list[int]:
+    def decode(self, ids: Iterable[int]) -> str:
+        """With special tokens by their names."""
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=False))
+
+    def encode_within(self, text: str, context: int | None, name: str) -> list[int]:
         """Tokenizing takes 200 bytes a character, so a text is refused as soon as its start is far too long."""
         size = max(8 * (context or 0), 16 * LONG_TEXT)
         while context and size < len(text):

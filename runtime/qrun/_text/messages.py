@@ -1,4 +1,4 @@
-"""Check chat messages, and put them in the form that text models' templates expect."""
+"""Check chat messages, and put them in one plain form."""
 
 import reprlib
 from collections.abc import Mapping
@@ -6,29 +6,55 @@ from typing import Any
 
 from qrun._options import BadValue
 
-ROLES = ("system", "developer", "user", "assistant")
+Message = dict[str, Any]
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
-def chat_messages(messages: object) -> list[dict[str, Any]]:
+def chat_messages(messages: object) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         raise BadValue("messages must be a list of at least one message.", "messages")
     return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
 
 
-def _message(message: object, name: str) -> dict[str, Any]:
+def _message(message: object, name: str) -> Message:
     if not isinstance(message, Mapping):
         raise BadValue(f"{name} must be an object with a role and content.", name)
     role = message.get("role")
-    if role in ("tool", "function") or message.get("tool_calls") or message.get("function_call"):
-        raise BadValue(f"{name} is part of a tool call, and tools are not supported.", name)
+    if role == "function" or message.get("function_call"):
+        raise BadValue(f"{name} uses the deprecated function calls. Use tool_calls and the role tool.", name)
     if role not in ROLES:
         raise BadValue(f"{name}.role must be one of {', '.join(ROLES)}, not {reprlib.repr(role)}.", f"{name}.role")
-    content = message.get("content")
-    if content is None and role == "assistant":
-        content = ""
     # Clients send replies back with their empty fields, which templates test for by presence.
     fields = {key: value for key, value in message.items() if value is not None and value != []}
-    return fields | {"content": _text(content, f"{name}.content")}
+    content = message.get("content")
+    fields["content"] = "" if content is None and role in ("assistant", "tool") else _text(content, f"{name}.content")
+    for key in ("tool_call_id", *REASONING_FIELDS):
+        if not isinstance(fields.get(key, ""), str):
+            raise BadValue(f"{name}.{key} must be a string.", f"{name}.{key}")
+    if given := [fields[key] for key in REASONING_FIELDS if key in fields]:
+        fields = {"thinking": given[0], **fields, "reasoning_content": given[0]}  # as transformers passes it
+    if "tool_calls" in fields:
+        calls, name = fields["tool_calls"], f"{name}.tool_calls"
+        if role != "assistant" or not isinstance(calls, list | tuple):
+            raise BadValue(f"{name} must be a list, in a message of the assistant.", name)
+        fields["tool_calls"] = [_call(call, f"{name}[{index}]") for index, call in enumerate(calls)]
+    return fields
+
+
+def _call(call: object, name: str) -> dict[str, Any]:
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(call, Mapping) or not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise BadValue(f"{name} must have a function with a name and arguments.", name)
+    arguments, call_id = function.get("arguments"), call.get("id")
+    if arguments is not None and not isinstance(arguments, str | Mapping):
+        raise BadValue(f"{name}.function.arguments must be a string of JSON.", f"{name}.function.arguments")
+    if call_id is not None and not isinstance(call_id, str):
+        raise BadValue(f"{name}.id must be a string.", f"{name}.id")
+    # Some templates print the function whole, so it keeps no other field, and these in the model's order.
+    plain = {"type": "function", "function": {"name": function["name"], "arguments": arguments or {}}}
+    return plain if call_id is None else {"id": call_id, **plain}
 
 
 def _text(content: object, name: str) -> str:
@@ -36,11 +62,14 @@ def _text(content: object, name: str) -> str:
         return content
     if not isinstance(content, list | tuple):
         raise BadValue(f"{name} must be a string or a list of text parts.", name)
+    texts = []
     for part in content:
-        if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-            found = reprlib.repr(part.get("type", part) if isinstance(part, Mapping) else part)
+        kind = part.get("type", part) if isinstance(part, Mapping) else None
+        if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
             raise BadValue(
-                f'{name} has a part {found}, but the model reads only parts like {{"type": "text", "text": "..."}}.',
+                f"{name} has a part {reprlib.repr(kind or part)}, but the model reads only parts like "
+                '{"type": "text", "text": "..."}.',
                 name,
             )
-    return "\n".join(part["text"] for part in content)
+        texts.append(part[kind])
+    return "\n".join(texts)

@@ -17,7 +17,9 @@ class Pieces:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._decode = tokenizer.decoder.decode if tokenizer.decoder else " ".join
-        self._special = {index for index, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+        added = tokenizer.get_added_tokens_decoder()
+        self.added: dict[str, int] = {token.content: index for index, token in added.items()}
+        self._special = {index: token.content.encode() for index, token in added.items() if token.special}
         self._alphabet = _byte_alphabet() if self._decode(["a", "Ġb"]) == "a b" else {}
         self._has_byte_tokens = self._decode(["<0x41>"]) == "A"
         self._known: dict[int, bytes] = {}
@@ -25,8 +27,12 @@ class Pieces:
     def within(self, token: int) -> bytes:
         """After other text. Empty for a special token, and for a padding row that the tokenizer does not know."""
         if (piece := self._known.get(token)) is None:
-            piece = self._known[token] = self._look_up(token)
+            piece = self._known[token] = self.look_up(token)
         return piece
+
+    def spelled(self, token: int) -> bytes:
+        """As `within`, but a special token gives its name."""
+        return self._special.get(token) or self.within(token)
 
     def opening(self, token: int) -> bytes:
         """At the start of a text, where SentencePiece drops the space that it put before the first word."""
@@ -35,7 +41,8 @@ class Pieces:
             return piece
         return str(self._decode([self._tokenizer.id_to_token(token)])).encode()
 
-    def _look_up(self, token: int) -> bytes:
+    def look_up(self, token: int) -> bytes:
+        """As `within`, without keeping the result."""
         spelling = None if token in self._special else self._tokenizer.id_to_token(token)
         if spelling is None:
             return b""

@@ -1,11 +1,12 @@
 """Turn a reply's tokens into text as they come, at a constant cost for each."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from qrun._options import BadValue
 from qrun._request import Finish
 from qrun._text.codec import Codec
+from qrun._text.parser import Delta, Expected, Parser, ToolCall
 
 MOST_STOPS = 64
 LONGEST_STOP = 1024
@@ -27,11 +28,13 @@ class Reply:
         """`continues` is the prompt if the reply carries its text on, as a chat's answer does not."""
         self.tokens = 0
         self.finish: Finish | None = None
+        self.stop: str | None = None  # the stop string that ended it
+        self.shown: Mapping[int, bytes] = {}  # special tokens that give text after all
         self._pieces = codec.pieces
         self._stops = stops
         self._held = ""
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._started = any(self._pieces.within(token) for token in reversed(continues))
+        self.started = any(self._pieces.within(token) for token in reversed(continues))
         self._utf8.decode(b"".join(map(self._pieces.within, continues[-3:])))  # it may end inside a character
 
     def add(self, token: int, finish: Finish | None = None) -> str:
@@ -39,20 +42,64 @@ class Reply:
         self.tokens += 1
         self.finish = finish
         piece = b"" if finish == "stop" else self._pieces.within(token)
-        if piece and not self._started:
-            self._started = True
-            piece = self._pieces.opening(token)
+        if token in self.shown and finish != "stop":
+            self.started, piece = True, self.shown[token]
+        elif piece and not self.started:
+            self.started, piece = True, self._pieces.opening(token)
         text = self._utf8.decode(piece, final=finish is not None)
         return self._cut(self._held + text) if self._stops else text
 
     def _cut(self, text: str) -> str:
         # The stop string that ends first wins, so the result does not depend on where tokens divide the text.
         if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.finish = "stop"
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.finish, self.stop = "stop", text[start:end]
+            return text[:start]
         certain = len(text) if self.finish else min(_partial_match(text, stop) for stop in self._stops)
         self._held = text[certain:]
         return text[:certain]
+
+
+class ChatReply:
+    """A reply in its parts. Stop strings apply to the model's text as it is, markers and all."""
+
+    def __init__(self, codec: Codec, expected: Expected, continues: Sequence[int], stops: Sequence[str]) -> None:
+        self.reasoning_tokens = 0
+        self.finish: Finish | None = None
+        self._parser = Parser(expected)
+        self._text = Reply(codec, continues, stops)
+        self._text.shown = {token: marker.encode() for marker, token in codec.markers.items()}
+        self._text.started |= expected.verbatim  # the grammar counted a first token's space
+
+    def add(self, token: int, finish: Finish | None = None) -> list[Delta]:
+        """Return what is now certain. `self.finish` then says whether the reply is over."""
+        text, parser = self._text.add(token, finish), self._parser
+        was_thinking, self.finish = parser.thinking, self._text.finish
+        deltas = parser.feed(text, self.finish is not None)
+        self.reasoning_tokens += was_thinking or parser.thinking
+        if parser.over and not self.finish:
+            self.finish = "stop"
+        return deltas
+
+    @property
+    def tokens(self) -> int:
+        return self._text.tokens
+
+    @property
+    def stop(self) -> str | None:
+        return self._text.stop
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(self._parser.output.reasoning)
+
+    @property
+    def content(self) -> str:
+        return "".join(self._parser.output.content)
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [ToolCall(call_id, name, "".join(pieces)) for call_id, name, pieces in self._parser.output.calls]
 
 
 def _partial_match(text: str, stop: str) -> int:

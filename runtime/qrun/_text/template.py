@@ -28,11 +28,8 @@ class ChatTemplate:
                 "messages",
             ) from None
         self._variables = {"tools": None, "documents": None, "add_generation_prompt": True, **special_tokens}
-        self._knows_developer = "'developer'" in source or '"developer"' in source
 
     def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
-        if not self._knows_developer:  # OpenAI's newer name for the system role
-            messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
         try:
             return self._template.render({**self._variables, **variables, "messages": messages})
         except Exception as error:  # a template is a program, and can fail in any way
