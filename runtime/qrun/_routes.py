@@ -5,8 +5,7 @@ reference's experts, and each router is checked apart: its logits must be the re
 and the experts that it would have taken must be the best by those logits.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
@@ -75,7 +74,7 @@ class Route(NamedTuple):
     choices: Indices  # [tokens, chosen]
     logits: Floats  # [tokens, experts]
     rounded: Mapping[str, Seen]  # by target
-    rule: Rule | None = None
+    rule: Rule
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,7 @@ class RouterAnswer:
     """Its logits are kept as the model's are: times random signs, and summed in bands."""
 
     choices: Indices
-    rule: Rule | None
+    rule: Rule
     signs: NDArray[np.int8]  # [experts]
     sums: Floats  # [tokens, bands]
     size: float  # of a band's sum, leaving out what all of a token's logits share
@@ -93,7 +92,7 @@ class RouterAnswer:
         errors = Errors.of((_band_sums(logits, self.signs) - self.sums) / self.size)
         if fault := errors.fault(self.limits[target], "expert", _band_width(len(self.signs))):
             return fault
-        if self.rule and (wrong := int((~self.rule.allows(choices, logits)).sum())):
+        if wrong := int((~self.rule.allows(choices, logits)).sum()):
             return f"it takes the wrong experts for {wrong} of {len(choices)} tokens"
         return None
 
@@ -107,7 +106,7 @@ def record(routes: Sequence[Route]) -> list[RouterAnswer]:
         size = spread * _band_width(len(signs)) ** 0.5
         limits = {}
         for target, (own, rounded_logits) in rounded.items():
-            if rule and np.isfinite(rounded_logits).all() and not rule.allows(own, rounded_logits).all():
+            if np.isfinite(rounded_logits).all() and not rule.allows(own, rounded_logits).all():
                 raise ValueError(f"router {len(answers)} of the reference does not follow its rule")
             limit = Errors.allowed((_band_sums(rounded_logits, signs) - sums) / size)
             if answers:  # errors carry on, and among many routers one would be lucky in its rounded pass
@@ -124,7 +123,7 @@ def to_arrays(answers: Sequence[RouterAnswer]) -> dict[str, NDArray[Any]]:
         return {}
     records = []
     for answer in answers:
-        rule = answer.rule or Rule(groups=0)
+        rule = answer.rule
         fields: dict[str, Any] = {
             "choices": answer.choices.astype(np.min_scalar_type(len(answer.signs))),
             "signs": answer.signs,
@@ -152,9 +151,7 @@ def from_arrays(arrays: Mapping[str, NDArray[Any]]) -> list[RouterAnswer]:
             if name.startswith("limits.")
         }
         choices, size = fields["choices"].astype(np.int32), float(fields["size"])
-        answers.append(
-            RouterAnswer(choices, rule if rule.groups else None, fields["signs"], fields["sums"], size, limits)
-        )
+        answers.append(RouterAnswer(choices, rule, fields["signs"], fields["sums"], size, limits))
     return answers
 
 
@@ -164,10 +161,9 @@ class Replay:
     def __init__(self, device: Device, plan: Plan) -> None:
         self._device, self._plan = device, plan
 
-    @contextmanager
-    def of(self, choices: Sequence[Indices]) -> Iterator[list[Seen]]:
-        """Impose each router's choices on the steps run inside. On leaving, the list has what each router saw."""
-        device, seen = self._device, list[Seen]()
+    def run(self, choices: Sequence[Indices], logits: Callable[[], Floats]) -> tuple[Floats, list[Seen]]:
+        """The logits with each router's choices imposed, and what each router saw."""
+        device = self._device
         # All bits set is no expert and no number, so a row that a router leaves unwritten shows.
         rows = np.full((len(choices[0]), self._plan.buffers[REPLAY].row_bytes // 4), -1, np.int32)
         for (imposed, _, _), values in zip(self._columns(rows), choices, strict=True):
@@ -175,11 +171,11 @@ class Replay:
         device.write(REPLAY, rows)
         device.write(REPLAYING, np.ones(1, np.int32))
         try:
-            yield seen
+            results = logits()
         finally:
             device.write(REPLAYING, np.zeros(1, np.int32))
         rows = device.read(REPLAY, rows.size).reshape(rows.shape)
-        seen += [(own, logits.view(np.float32)) for _, own, logits in self._columns(rows)]
+        return results, [(own, seen.view(np.float32)) for _, own, seen in self._columns(rows)]
 
     def _columns(self, rows: Indices) -> Iterator[list[Indices]]:
         start = 0

@@ -7,8 +7,8 @@ import io
 import time
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -107,8 +107,10 @@ def run(artifact: Artifact, target: str, logits: Logits, replay: Replay | None =
     limits, worst = answers.limits(target), 0.0
     choices = [router.choices for router in answers.routers]
     for manner, steps in (("in prefill", None), ("in short steps and decode", _steps(len(tokens)))):
-        with replay.of(choices) if replay and choices else nullcontext([]) as seen:
-            results = logits(tokens, steps)
+        if replay and choices:
+            results, seen = replay.run(choices, partial(logits, tokens, steps))
+        else:
+            results, seen = logits(tokens, steps), []
         with np.errstate(all="ignore"):
             errors = answers.errors(results)
             band_width = _band_width(len(answers.signs))

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -7,11 +8,14 @@ import qrun
 from qcompile import _checkpoint, _pipeline, _program
 from qcompile._fuse import fuse
 from qcompile._progress import Progress
-from qcompile._stages import ProjectStage
+from qcompile._stages import ExpertsStage, ProjectStage
 from qrun import RunError, _self_test
 from qrun._artifact import SELF_TEST, Artifact
+from qrun._plan import REPLAY, REPLAYING
 from qrun._self_test import Answers
-from support.graphs import random_graph
+from support.graphs import FAMILIES, attention, random_graph
+
+LONG_ROPE = {"mixers": [partial(attention, long=True)], "long_rope": 40}
 
 
 def compile_graph(tiny, graph, output):
@@ -48,6 +52,44 @@ def test_a_fault_in_repacking_fails_it(tiny, tmp_path, monkeypatch, damage, matr
         qrun.load(path)
 
 
+def weaken_the_router(stage):
+    def read(*span):
+        block = stage.weight.read(*span)
+        return replace(block, codes=block.codes * np.float16(0.8))
+
+    if isinstance(stage, ProjectStage) and "1.experts.router" in stage.weight.name:
+        return replace(stage, weight=replace(stage.weight, read=read))
+    return stage
+
+
+def halve_the_routing_bias(stage):
+    if isinstance(stage, ExpertsStage):
+        return replace(stage, routing=replace(stage.routing, bias=stage.routing.bias / 2))
+    return stage
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [(weaken_the_router, "at router 1, the logits are"), (halve_the_routing_bias, "at router 0, it takes the wrong")],
+)
+def test_a_fault_in_a_router_fails_it(tiny, tmp_path, monkeypatch, spoil, message):
+    monkeypatch.setattr(_program, "fuse", lambda *arguments: [spoil(stage) for stage in fuse(*arguments)])
+    with pytest.raises(RunError, match=f"in prefill: {message}"):
+        qrun.load(compile_graph(tiny, FAMILIES["latent"](), tmp_path / "spoiled"))
+
+
+def test_a_deep_expert_model_needs_the_replay_which_is_off_afterwards(tiny, tmp_path):
+    path = compile_graph(tiny, FAMILIES["experts"](layers=8), tmp_path / "deep")
+    answers = Answers.from_bytes(Artifact(path).read(SELF_TEST))
+    with qrun.load(path) as engine:
+        device = engine._runner.device
+        assert engine._self_test.error < 0.6 * engine._self_test.limit
+        device.write(REPLAY, np.zeros(100, np.int32))
+        free = answers.errors(engine.logits(answers.tokens))
+        assert not device.read(REPLAYING, 1).any() and not device.read(REPLAY, 100).any()
+    assert free.position > answers.limits("cpu").position
+
+
 def test_weights_damaged_on_disk_fail_it(artifact):
     image = Artifact(artifact).image("cpu")
     start = image.data_start + image.tensors["model.layers.0.mlp.down_proj"][0]
@@ -60,8 +102,8 @@ def test_weights_damaged_on_disk_fail_it(artifact):
 
 @pytest.mark.parametrize(
     "shape",
-    [{}, {"layers": 60}, {"layers": 8, "gains": {"q": 4, "k": 3}}, {"context": 3}, {"context": 40}],
-    ids=["plain", "deep", "sharp attention", "context 3", "context 40"],
+    [{}, {"layers": 60}, {"layers": 8, "gains": {"q": 4, "k": 3}}, {"context": 3}, {"context": 40}, LONG_ROPE],
+    ids=["plain", "deep", "sharp attention", "context 3", "context 40", "long rope"],
 )
 def test_sound_models_pass_with_room_to_spare(tiny, tmp_path, shape):
     with qrun.load(compile_graph(tiny, random_graph(**shape), tmp_path / "sound")) as engine:
