@@ -7,7 +7,7 @@ import json
 import numpy as np
 import torch
 
-TYPES = {"*i32": torch.int32, "*fp16": torch.float16, "*bf16": torch.bfloat16}
+TYPES = {"*i32": torch.int32, "*fp16": torch.float16, "*bf16": torch.bfloat16, "*fp32": torch.float32}
 
 
 def launch(source, folder, parameters, grid, bytes_from):

@@ -25,7 +25,7 @@ extern int waited;
 void yield_thread(), note_progress(), meet_block();
 int meet_warp(), warp_phase();
 float fmaf(float, float, float), fmaxf(float, float), fminf(float, float), exp2f(float), expf(float), logf(float);
-float fabsf(float), log1pf(float), sqrtf(float), ldexpf(float, int), rintf(float);
+float fabsf(float), tanhf(float), log1pf(float), sqrtf(float), ldexpf(float, int), rintf(float);
 void sincosf(float, float*, float*);
 }
 #define __expf expf
