@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from qrun._cache import Cache
-from qrun._pages import divide_memory, sequence_bytes
+from qrun._pages import divide_memory, pages_needed, sequence_bytes
 from qrun._plan import CacheGroup, Plan
 from qrun._step import Limits
 
@@ -74,6 +74,17 @@ def test_one_sequence_needs_its_window_and_a_chunk_not_its_length():
     assert sequence_bytes(QWEN_27B, SERVER) == 150_000_000 + 131072 * 16 * 4096
     assert 4096 + 2047 <= sequence_bytes(MISTRAL_7B, SERVER) / (32 * 4096) <= 4096 + 2048 + 128
     assert sequence_bytes(MISTRAL_7B, replace(SERVER, context=640)) == 640 * 32 * 4096
+
+
+@pytest.mark.parametrize("window", range(1, 10))
+def test_the_window_pages_for_a_batch_cover_any_chunks_at_any_positions(window):
+    def touched(count):
+        return max(len({at // 4 for at in range(start + 1 - window, start + count)}) for start in range(20, 24))
+
+    group = CacheGroup(4, (1,), "f16", window)
+    for tokens in range(2, 14):
+        worst = max(touched(count) + touched(tokens - count) for count in range(1, tokens))
+        assert pages_needed(group, [100, 100], tokens) >= worst
 
 
 @pytest.mark.parametrize("seed", range(3))
