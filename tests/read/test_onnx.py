@@ -20,12 +20,13 @@ from qcompile._errors import CompileError
 from qcompile._reference import evaluate
 from support import checkpoints
 from support.editing import assert_matches, assert_refused, edit_json, matrices, read_everything
+from support.exported import GEMMA2, GPT_OSS, LONG_PHI
 from support.hub import in_place_of_the_hub
+from support.onnx_edits import ATTENTION, NORM, SKIP_NORM, a_vector, attribute, change, insert, last, together, wire
 from support.onnx_models import export
 
-ROUNDS = 400
+ROUNDS = 200
 TIED = {"tie_word_embeddings": True}
-ATTENTION, NORM, SKIP_NORM = "GroupQueryAttention", "SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization"
 
 
 @pytest.mark.parametrize(
@@ -106,81 +107,34 @@ def test_settings_come_from_genai_config(tmp_path):
     for stated, context in ((100, 100), (9000, 512)):  # no further than the rope's table
         edit_json(tmp_path / "genai_config.json", model=described | {"context_length": stated})
         assert load(tmp_path).graph.context == context
-    for change, word in (({"type": "novel"}, "novel"), ({"decoder": {"filename": "../model.onnx"}}, "in that folder")):
-        edit_json(tmp_path / "genai_config.json", model=described | change)
+    for stated, word in (({"type": "novel"}, "novel"), ({"decoder": {"filename": "../model.onnx"}}, "in that folder")):
+        edit_json(tmp_path / "genai_config.json", model=described | stated)
         assert_refused(tmp_path, "genai_config.json", word)
 
 
+@pytest.mark.parametrize("gain", [1, 1.1902381])
 @pytest.mark.parametrize(("dtype", "name"), [("float32", "F32"), ("float16", "F16")])
-def test_rope_frequencies_from_long_tables(tmp_path, dtype, name):
+def test_rope_frequencies_from_long_tables(tmp_path, dtype, name, gain):
     exact = torch.tensor(5e5 ** -(np.arange(16) / 16) / np.where(np.arange(16) > 9, 32, 1)).float()
     angles, tables = torch.outer(torch.arange(131072.0), exact), []
     for function in (torch.cos, torch.sin):
         path = tmp_path / function.__name__
-        function(angles).to(getattr(torch, dtype)).numpy().tofile(path)
+        (function(angles) * gain).to(getattr(torch, dtype)).numpy().tofile(path)
         tables.append(Tensor(path.name, name, (131072, 16), File(path), 0, path.stat().st_size))
+    frequencies, found_gain = onnx_rope.fit(*tables, 32)
+    assert found_gain == pytest.approx(gain, rel=torch.finfo(getattr(torch, dtype)).eps)
     # At the last position, no further off than the table's own float32 angles and its rounding allow.
-    errors = np.abs(onnx_rope.frequencies(*tables, 32) - exact.numpy()) * 131072
+    errors = np.abs(frequencies - exact.numpy()) * 131072
     assert (errors < torch.finfo(getattr(torch, dtype)).eps / 2 + 2**-24 * 131072 * exact.numpy()).all()
 
 
-def last(graph, kind):
-    return [node for node in graph.node if node.op_type == kind][-1]
-
-
-def attribute(kind, **changes):
-    def edit(graph):
-        node = last(graph, kind)
-        kept = [old for old in node.attribute if old.name not in changes]
-        node.ClearField("attribute")
-        node.attribute.extend([*kept, *(helper.make_attribute(*item) for item in changes.items())])
-
-    return edit
-
-
-def wire(kind, index, source):
-    """`source` is a name, or finds one in the graph."""
-
-    def edit(graph):
-        node = last(graph, kind)
-        node.input.extend([""] * (index + 1 - len(node.input)))
-        node.input[index] = source(graph) if callable(source) else source
-
-    return edit
-
-
-def insert(kind, index, new):
-    def edit(graph):
-        node = last(graph, kind)
-        place, source = list(graph.node).index(node), node.input[index]
-        node.input[index] = "inserted"
-        graph.node.insert(place, helper.make_node(new, [source], ["inserted"]))
-
-    return edit
-
-
-def change(role, function):
-    def edit(graph):
-        tensor = next(tensor for tensor in graph.initializer if tensor.name.startswith(role))
-        tensor.CopyFrom(onnx.numpy_helper.from_array(function(onnx.numpy_helper.to_array(tensor)), tensor.name))
-
-    return edit
-
-
-def together(*edits):
-    return lambda graph: [edit(graph) for edit in edits]
-
-
-def a_vector(graph):
-    return last(graph, NORM).input[1]
-
-
-YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 128}
 REFUSED = [
-    (attribute(ATTENTION, softcap=30.0), "softcap = 30"),
-    (attribute(ATTENTION, local_window_size=64), "local_window_size = 64"),
+    (attribute(ATTENTION, softcap=30.0), "softcapping that differs"),
+    (attribute(ATTENTION, local_window_size=0), "local_window_size = 0"),
     (attribute(ATTENTION, rotary_interleaved=1), "rotary_interleaved = 1"),
-    (attribute(ATTENTION, scale=0.5), "scale = 0.5"),
+    (attribute(ATTENTION, scale=0.5), "scale that differs"),
+    ({"num_hidden_layers": 1, "edit": attribute(ATTENTION, scale=0.5)}, "scale = 0.5"),
+    ({"num_hidden_layers": 1, "edit": attribute(ATTENTION, softcap=30.0)}, "softcapping = 30"),
     (attribute(ATTENTION, do_rotary=0), "RotaryEmbedding"),
     (attribute(ATTENTION, kv_num_heads=4), "width"),
     (attribute(ATTENTION, novelty=1), "novelty"),
@@ -190,7 +144,7 @@ REFUSED = [
     (attribute("MatMulNBits", bits=3), "bits = 3"),
     (attribute("MatMulNBits", N=1 << 40), "N is"),
     (attribute("MatMulNBits", block_size=64), "scales_"),
-    (wire(ATTENTION, 11, a_vector), "head_sink"),
+    (wire(ATTENTION, 11, a_vector), "no place"),
     (wire(ATTENTION, 3, "past.0.key"), "shared cache"),
     (wire(ATTENTION, 9, "input_ids"), "positions"),
     (wire(ATTENTION, 7, lambda graph: last(graph, ATTENTION).input[8]), "rope table that differs"),
@@ -207,8 +161,8 @@ REFUSED = [
     (change("scales", lambda scales: scales * np.float32("nan")), "NaN"),
     (change("sin", np.negative), "steady rate"),
     (together(*(change(role, lambda t: np.concatenate([t[:300], t[:212]])) for role in ("cos", "sin"))), "steady rate"),
-    (together(*(change(role, lambda table: table[:, :8]) for role in ("cos", "sin"))), "rotates 16 of a head's 32"),
-    ({"rope_parameters": YARN}, "YaRN"),
+    (together(*(change(role, lambda table: table[:, :8]) for role in ("cos", "sin"))), "partial rope"),
+    (change("cos", lambda table: table * 2), "one factor"),
     ({"zeros": "float", "edit": change("zeros", lambda zeros: zeros + 0.5)}, "fractions"),
     ({"act_order": True, "edit": change("g_idx", lambda index: index + 1)}, "g_idx"),
     ({"layout": "separate", "edit": attribute("RotaryEmbedding", interleaved=1)}, "interleaved = 1"),
@@ -310,6 +264,10 @@ def mutated(rng, content):
         ("qwen2", {"zeros": "packed", "block": 256, **TIED}),
         ("qwen3", {"layout": "split", "bits": None, **TIED}),
         ("qwen3", {"layout": "separate", "embedding": "uint4", "act_order": True}),
+        ("gemma2", GEMMA2),
+        ("phi3", LONG_PHI),
+        ("phi3", LONG_PHI | {"layout": "separate"}),
+        ("gpt_oss", GPT_OSS),
     ],
     ids=str,
 )

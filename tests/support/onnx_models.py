@@ -7,6 +7,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -17,6 +18,7 @@ from support import checkpoints
 
 FLOATS = {"float32": TensorProto.FLOAT, "float16": TensorProto.FLOAT16, "bfloat16": TensorProto.BFLOAT16}
 CONTRIBUTED = ("MatMulNBits", "GatherBlockQuantized", "GroupQueryAttention", "RotaryEmbedding", "SkipSimplified")
+CONTRIBUTED += ("MoE", "QMoE")
 
 
 def export(folder, architecture="llama", *, edit=None, external=True, **options):
@@ -24,6 +26,8 @@ def export(folder, architecture="llama", *, edit=None, external=True, **options)
     zeros:      None, "packed" or "float"
     layout:     "packed" gives the attention one input, "split" three, and "separate" also has rope nodes
     embedding:  "float", "int4" or "uint4". With tie_word_embeddings, it is the head's tensor.
+
+    LongRoPE's tables lie behind an If, or with the "separate" layout one after the other.
     """
     own = {"bits": 4, "block": 32, "zeros": None, "layout": "packed", "embedding": "float", "dtype": "float32"}
     own |= {"act_order": False, "norms_inside": False}
@@ -38,7 +42,10 @@ def export(folder, architecture="llama", *, edit=None, external=True, **options)
     versions = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
     proto = helper.make_model(graph, opset_imports=versions, ir_version=10)
     onnx.save(proto, folder / "model.onnx", save_as_external_data=external, location="model.onnx.data")
-    described = {"type": architecture, "context_length": model.config.max_position_embeddings}
+    described = {
+        "type": architecture.replace("gpt_oss", "gptoss"),
+        "context_length": model.config.max_position_embeddings,
+    }
     described |= {"eos_token_id": [checkpoints.EOS, 7], "decoder": {"filename": "model.onnx"}}
     search = {"do_sample": True, "temperature": 0.6, "top_k": 20, "num_beams": 1}
     (folder / "genai_config.json").write_text(json.dumps({"model": described, "search": search}))
@@ -53,9 +60,14 @@ def pack(fields, bits):
     return (fields.reshape(*fields.shape[:-1], -1, count) << np.arange(0, 8, bits)).sum(-1).astype(np.uint8)
 
 
+def rows_of(module, widths):
+    return [SimpleNamespace(weight=weight, bias=None) for weight in module.weight.split(widths)]
+
+
 class _Writer:
     def __init__(self, model, **options):
         self.model, self.config, self.nodes, self.stored = model, model.config, [], []
+        self.gemma = self.config.model_type.startswith("gemma")
         self.rng = np.random.default_rng(0)
         self.__dict__.update(options)
 
@@ -76,6 +88,10 @@ class _Writer:
 
     def integers(self, values):
         return self.node("Constant", value=onnx.numpy_helper.from_array(np.array(values, np.int64)))
+
+    def number(self, value):
+        stored = torch.tensor([value]).to(getattr(torch, self.dtype)).view(torch.uint8).numpy().tobytes()
+        return self.node("Constant", value=helper.make_tensor("", FLOATS[self.dtype], [], stored, raw=True))
 
     def quantize(self, modules, bits, with_zeros, groups=None):
         """Gives the modules new weights, made from random codes, scales and zero points."""
@@ -135,15 +151,24 @@ class _Writer:
         inputs = stored, "input_ids", self.floats("scales", scales), points
         return self.node("GatherBlockQuantized", *inputs, block_size=self.block)
 
+    def norm_weight(self, module):
+        return self.floats("norm", module.weight + self.gemma)
+
     def norm(self, module, stream, update=None):
         """The normed stream, and the stream with its update."""
-        weight, epsilon = self.floats("norm", module.weight), self.config.rms_norm_eps
+        weight, epsilon = self.norm_weight(module), self.config.rms_norm_eps
         if not update:
             return self.node("SimplifiedLayerNormalization", stream, weight, epsilon=epsilon, axis=-1), stream
         return self.node("SkipSimplifiedLayerNormalization", stream, update, weight, epsilon=epsilon, outputs=4)[::3]
 
     def attention(self, index, module, normed, lengths, tables):
-        projections, size = (module.q_proj, module.k_proj, module.v_proj), self.config.head_dim
+        size, (positions, *tables) = self.config.head_dim, tables
+        if hasattr(module, "qkv_proj"):
+            projections = rows_of(
+                module.qkv_proj, [self.config.hidden_size, *[self.config.num_key_value_heads * size] * 2]
+            )
+        else:
+            projections = module.q_proj, module.k_proj, module.v_proj
         widths, separate = [len(part.weight) for part in projections], self.layout == "separate"
         if separate:
             inputs = [self.linear(normed, part) for part in projections]
@@ -156,33 +181,118 @@ class _Writer:
             heads = self.norm(norm, self.node("Reshape", inputs[place], self.integers([0, -1, size])))[0]
             inputs[place] = self.node("Reshape", heads, self.integers([0, -1, widths[place]]))
         if separate:
-            inputs[:2] = [self.node("RotaryEmbedding", part, "position_ids", *tables) for part in inputs[:2]]
+            turned = int(size * self.config.rope_parameters.get("partial_rotary_factor", 1))
+            for place in range(2):
+                partial = {"rotary_embedding_dim": turned, "num_heads": widths[place] // size} if turned < size else {}
+                inputs[place] = self.node("RotaryEmbedding", inputs[place], positions, *tables, **partial)
         inputs += [f"past.{index}.key", f"past.{index}.value", *lengths, *([] if separate else tables)]
-        attributes = {"num_heads": widths[0] // size, "kv_num_heads": widths[1] // size, "scale": size**-0.5}
-        attributes |= {"do_rotary": int(not separate), "local_window_size": -1, "softcap": 0.0}
+        attributes = {"num_heads": widths[0] // size, "kv_num_heads": widths[1] // size, "scale": module.scaling}
+        attributes |= {"do_rotary": int(not separate), "local_window_size": self.window(index)}
+        attributes["softcap"] = getattr(self.config, "attn_logit_softcapping", None) or 0.0
+        if hasattr(module, "sinks"):
+            inputs += ["", "", self.floats("sinks", module.sinks)]
         if self.norms_inside:
-            inputs += [""] * 5 + [self.floats("norm", norm.weight) for norm in norms]
+            inputs += [""] * 5 + [self.norm_weight(norm) for norm in norms]
             attributes["qk_norm_epsilon"] = self.config.rms_norm_eps
         return self.linear(self.node("GroupQueryAttention", *inputs, outputs=3, **attributes)[0], module.o_proj)
 
+    def window(self, index):
+        kinds = getattr(self.config, "layer_types", None)
+        slides = not kinds or kinds[index] == "sliding_attention"
+        return (slides and getattr(self.config, "sliding_window", None)) or -1
+
+    def angles(self, length, *kind):
+        """Cosines and sines, from transformers' own rope at this length."""
+        both = self.model.model.rotary_emb(torch.ones(1), torch.arange(length)[None], *kind)
+        pairs = len(getattr(self.model.model.rotary_emb, "_".join([*kind, "inv_freq"])))
+        return [table[0, :, :pairs] for table in both]
+
+    def rope(self, total, *kind):
+        """The positions, the cosines and the sines."""
+        long = self.angles(self.config.max_position_embeddings, *kind)
+        if "long_factor" not in self.config.rope_parameters:
+            return "position_ids", *map(self.floats, ("cos", "sin"), long)
+        short = self.angles(self.config.original_max_position_embeddings)
+        limit = self.integers(len(short[0]))
+        if self.layout == "separate":
+            beyond = self.node("GreaterOrEqual", self.node("ReduceMax", "position_ids", keepdims=0), limit)
+            shift = self.node("Mul", self.node("Cast", beyond, to=TensorProto.INT64), limit)
+            tables = map(torch.cat, zip(short, long, strict=True))
+            return self.node("Add", shift, "position_ids"), *map(self.floats, ("cos", "sin"), tables)
+        branches = {}
+        for side, tables in (("then_branch", long), ("else_branch", short)):
+            names = [f"{side}/{self.floats('table', table)}" for table in tables]
+            nodes = [helper.make_node("Constant", [], [name], value=self.stored.pop()) for name in names[::-1]]
+            outputs = [helper.make_tensor_value_info(name, FLOATS[self.dtype], None) for name in names]
+            branches[side] = helper.make_graph(nodes, side, [], outputs)
+        return "position_ids", *self.node("If", self.node("Greater", total, limit), outputs=2, **branches)
+
+    def mlp(self, module, normed):
+        if hasattr(module, "experts"):
+            return self.mixture(module, normed)
+        if hasattr(module, "gate_up_proj"):
+            gate, up = self.node("Split", self.linear(normed, module.gate_up_proj), axis=-1, num_outputs=2, outputs=2)
+        else:
+            gate, up = self.linear(normed, module.gate_proj), self.linear(normed, module.up_proj)
+        if self.gemma:
+            activated = self.node("Gelu", gate, approximate="tanh")
+        else:
+            activated = self.node("Mul", gate, self.node("Sigmoid", gate))
+        return self.linear(self.node("Mul", activated, up), module.down_proj)
+
+    def mixture(self, module, normed):
+        logits = self.node("Reshape", self.linear(normed, module.router), self.integers([-1, len(module.router.bias)]))
+        inputs, points = [], []
+        for name in ("gate_up_proj", "down_proj"):
+            stack = getattr(module.experts, name).transpose(1, 2)
+            if self.bits:
+                members = [SimpleNamespace(weight=weight) for weight in stack]
+                stored = self.quantize(members, self.bits, bool(self.zeros))
+                codes, scales, zeros = (part.reshape(*stack.shape[:2], -1) for part in stored)
+                codes, zeros = (pack(part, self.bits) for part in (codes, zeros))
+                inputs += [self.tensor("codes", TensorProto.UINT8, codes.shape, codes), self.floats("scales", scales)]
+                points += [self.tensor("zeros", TensorProto.UINT8, zeros.shape, zeros) if self.zeros else ""]
+            else:
+                inputs.append(self.floats("experts", stack))
+            inputs.append(self.floats("bias", getattr(module.experts, f"{name}_bias")))
+        attributes = {
+            "activation_type": "swiglu",
+            "activation_alpha": 1.702,
+            "activation_beta": 1.0,
+            "swiglu_fusion": 1,
+        }
+        attributes |= {"swiglu_limit": self.config.swiglu_limit, "normalize_routing_weights": 1}
+        attributes |= {"k": self.config.num_experts_per_tok}
+        if not self.bits:
+            return self.node("MoE", normed, logits, *inputs, **attributes)
+        attributes |= {"expert_weight_bits": self.bits, "block_size": self.block}
+        return self.node("QMoE", normed, logits, *inputs, "", "", "", *points, **attributes)
+
     def graph(self):
         body, one = self.model.model, self.integers([1])
-        angles = torch.outer(torch.arange(self.config.max_position_embeddings).float(), body.rotary_emb.inv_freq)
-        gain = body.rotary_emb.attention_scaling
-        tables = self.floats("cos", angles.cos() * gain), self.floats("sin", angles.sin() * gain)
         last = self.node("Sub", self.node("ReduceSum", "attention_mask", one, keepdims=0), one)
         total = self.node("Gather", self.node("Shape", "attention_mask"), self.integers(1))
         lengths = [self.node("Cast", length, to=TensorProto.INT32) for length in (last, total)]
         head = self.weights(self.model.lm_head)
         stream, update = self.embed(head[0]), None
+        if self.gemma:
+            stream = self.node("Mul", stream, self.number(round(self.config.hidden_size**0.5, 2)))
+        by_kind = "full_attention" in self.config.rope_parameters
+        kinds = [(kind,) for kind in self.config.layer_types] if by_kind else [()] * len(body.layers)
+        ropes = {kind: self.rope(total, *kind) for kind in dict.fromkeys(kinds)}
         for index, layer in enumerate(body.layers):
             normed, stream = self.norm(layer.input_layernorm, stream, update)
-            update = self.attention(index, layer.self_attn, normed, lengths, tables)
-            normed, stream = self.norm(layer.post_attention_layernorm, stream, update)
-            gate, up = self.linear(normed, layer.mlp.gate_proj), self.linear(normed, layer.mlp.up_proj)
-            gated = self.node("Mul", self.node("Mul", gate, self.node("Sigmoid", gate)), up)
-            update = self.linear(gated, layer.mlp.down_proj)
+            update = self.attention(index, layer.self_attn, normed, lengths, ropes[kinds[index]])
+            if hasattr(layer, "pre_feedforward_layernorm"):
+                update = self.norm(layer.post_attention_layernorm, update)[0]
+                normed, stream = self.norm(layer.pre_feedforward_layernorm, stream, update)
+                update = self.norm(layer.post_feedforward_layernorm, self.mlp(layer.mlp, normed))[0]
+            else:
+                normed, stream = self.norm(layer.post_attention_layernorm, stream, update)
+                update = self.mlp(layer.mlp, normed)
         logits = self.linear(self.norm(body.norm, stream, update)[0], self.model.lm_head, weights=head)
+        if cap := getattr(self.config, "final_logit_softcapping", None):
+            logits = self.node("Mul", self.node("Tanh", self.node("Div", logits, self.number(cap))), self.number(cap))
         self.nodes.append(helper.make_node("Cast", [logits], ["logits"], to=TensorProto.FLOAT))
         inputs = dict.fromkeys(["input_ids", "attention_mask", "position_ids"], TensorProto.INT64)
         caches = [f"past.{index}.{part}" for index in range(len(body.layers)) for part in ("key", "value")]

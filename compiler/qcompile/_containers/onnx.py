@@ -4,10 +4,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-import numpy as np
-
-from qcompile._architectures.rope import DIVISORS
-from qcompile._containers import Contents, onnx_decoder, onnx_rope, views
+from qcompile._containers import Contents, onnx_config, onnx_decoder
 from qcompile._containers.onnx_file import REMEDY, Graph, inside
 from qcompile._errors import CompileError
 from qcompile._json import Settings, read_json
@@ -18,38 +15,29 @@ CONFIG = "genai_config.json"
 def family(folder: Path) -> Settings:
     """The part of the config that is known without the graph."""
     model = _settings(folder).section("model")
-    return Settings({"model_type": model.text("type")}, model.origin)
+    return Settings({"model_type": onnx_config.MODEL_TYPES.get(model.text("type"), model.text("type"))}, model.origin)
 
 
 def read(folder: Path, chosen: str | None) -> Contents:
     """`chosen` is the graph's file, if the user named one."""
     model = _settings(folder).section("model")
     graph, context = Graph(folder / (chosen or graph_file(folder))), model.integer("context_length")
-    names = model.section("decoder").section("inputs").values | model.section("decoder").section("outputs").values
-    found = onnx_decoder.follow(graph, Settings(names, model.origin), context)
+    decoder = model.section("decoder")
+    names = decoder.section("inputs").values | decoder.section("outputs").values
+    for_cpu = not decoder.section("session_options").values.get("provider_options")
+    found = onnx_decoder.follow(graph, Settings(names, model.origin), for_cpu)
 
-    frequencies = onnx_rope.frequencies(found.cos, found.sin, found.head_size)
-    # Any base would do, since the divisors make up the difference. The true one lets --hf-overrides build on it.
-    ratio = frequencies[0] / frequencies[1] if len(frequencies) > 1 else 1
-    theta = float(f"{np.exp(np.clip(np.log(ratio) * len(frequencies), 1, 40)):.3g}")
-    divisors = theta ** -(np.arange(len(frequencies)) / len(frequencies)) / frequencies
-    tensors = found.tensors | {DIVISORS: views.computed(found.cos.name, found.cos.file, divisors.astype(np.float32))}
-
-    config = {
-        **family(folder).values,
-        "num_hidden_layers": found.layers,
-        "num_attention_heads": found.heads,
-        "num_key_value_heads": found.kv_heads,
-        "head_dim": found.head_size,
-        "rms_norm_eps": found.epsilon,
-        "rope_theta": theta,
-        "max_position_embeddings": min(context, found.cos.shape[0]),
-        "tie_word_embeddings": found.tied,
-        "bos_token_id": model.values.get("bos_token_id"),
-        "eos_token_id": model.values.get("eos_token_id"),
-    }
-    files = list(graph.files.values())
-    return Contents("onnx", files, Settings(config, model.origin), tensors, Settings({}, model.origin))
+    config, baked = onnx_config.translate(graph, found, family(folder).text("model_type"), context)
+    config |= {key: model.values.get(key) for key in ("bos_token_id", "eos_token_id")}
+    tensors = found.tensors | baked
+    notes, window = [], decoder.section("sliding_window").values.get("window_size")
+    if "layer_types" not in config and type(window) is int and 0 < window < context:  # the builder drops Mistral's
+        notes.append(
+            f"{CONFIG} has a sliding window of {window} tokens, but the graph has none, so none was used. "
+            f"""To restore it, pass --hf-overrides '{{"sliding_window": {window}}}'."""
+        )
+    origin = f"{graph.file.path} and {CONFIG}"
+    return Contents("onnx", list(graph.files.values()), Settings(config, origin), tensors, Settings({}, origin), notes)
 
 
 def exports(names: Collection[str]) -> list[str]:

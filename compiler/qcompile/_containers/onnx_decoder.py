@@ -1,29 +1,41 @@
 """Follow an ONNX graph back from its logits, naming each weight by the place where it is used.
 
-Every node on the way must be the one that a Llama-like decoder has there, with no input or attribute that is not
+Every node on the way must be the one that a decoder of a known family has there, with no input or attribute that is not
 understood. Nodes that are never reached cannot affect the logits. Names of nodes and tensors play no part.
 """
 
-import math
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from qcompile._containers import onnx_weights
+import numpy as np
+
+from qcompile._containers import onnx_rope, onnx_weights
+from qcompile._containers.onnx_experts import MIXTURES, mixture
 from qcompile._containers.onnx_file import Graph, Node
+from qcompile._containers.onnx_rope import Tables
 from qcompile._containers.onnx_weights import Parts, Projection, is_projection, projection
 from qcompile._containers.tensor import Tensor
 from qcompile._json import Settings
 
 NORM, SKIP_NORM = "SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization"
-UNSUPPORTED_INPUTS = {10: "attention_bias", 11: "head_sink", 12: "k_scale", 13: "v_scale"}  # of the attention
-ATTENTION_SETTINGS = ("num_heads", "kv_num_heads", "scale", "do_rotary", "qk_norm_epsilon", "local_window_size")
+UNSUPPORTED_INPUTS = {10: "attention_bias", 12: "k_scale", 13: "v_scale"}  # of the attention
+SINKS = 11
+ATTENTION_SETTINGS = (
+    "softcap",
+    "num_heads",
+    "kv_num_heads",
+    "scale",
+    "do_rotary",
+    "qk_norm_epsilon",
+    "local_window_size",
+)
 IDLE_ATTENTION: dict[str, tuple[object, ...]] = {
     "causal": (1,),
     "k_quant_type": (b"NONE",),
     "qk_output": (0,),
     "rotary_interleaved": (0,),
+    "sliding_window_cache": (0, 1),  # only how onnxruntime stores the cache
     "smooth_softmax": (-1, 0),
-    "softcap": (0,),
     "v_quant_type": (b"NONE",),
 }
 COUNTING = ("Cast", "Gather", "ReduceMax", "ReduceSum", "Shape", "Squeeze", "Sub")  # what makes lengths from the mask
@@ -35,28 +47,30 @@ Stream = tuple[str, ...]  # the embedding's output, or the two terms of a sum: t
 @dataclass(frozen=True)
 class Decoder:
     tensors: dict[str, Tensor]  # by their Hugging Face names
-    layers: int
+    layers: list[tuple[int, Tables]]  # each one's window, or 0, and its rope
     heads: int
     kv_heads: int
     head_size: int
-    epsilon: float
-    cos: Tensor
-    sin: Tensor
+    scale: float  # of the attention's scores
+    embedding_scale: float
     tied: bool
+    options: dict[str, Any]  # keys of config.json
 
 
-def follow(graph: Graph, names: Settings, context: int) -> Decoder:
+def follow(graph: Graph, names: Settings, for_cpu: bool) -> Decoder:
     """`names` gives the graph's own names for input_ids, attention_mask, position_ids and logits."""
-    return _Walk(graph, names, context).decoder()
+    return _Walk(graph, names, for_cpu).decoder()
 
 
 class _Walk:
-    def __init__(self, graph: Graph, names: Settings, context: int) -> None:
-        self.graph, self.names, self.context = graph, names, context
+    def __init__(self, graph: Graph, names: Settings, for_cpu: bool) -> None:
+        self.graph, self.names, self.for_cpu = graph, names, for_cpu
         self.caches: set[str] = set()
-        self.epsilon: float | None = None
+        self.options: dict[str, Any] = {}
         self.heads: tuple[int, int, int] | None = None
-        self.tables: tuple[str, str] | None = None
+        self.scale: float | None = None
+        self.tables: Tables | None = None  # of the layer that is being followed
+        self.layers: list[tuple[int, Tables]] = []
 
     def name(self, role: str) -> str:
         return self.names.text(role, role)
@@ -65,16 +79,15 @@ class _Walk:
         graph = self.graph
         if self.name("logits") not in graph.outputs:
             raise graph.unsupported(f"a graph without the output {self.name('logits'):.100}")
-        head = projection(graph, graph.outputs[self.name("logits")])
+        head = projection(graph, self.uncapped(graph.outputs[self.name("logits")]))
         final_norm, stream = self.norm(self.every_position(head.source))
         layers: list[dict[str, Parts]] = []
         while len(stream) == 2:
-            layer: dict[str, Parts] = {}
-            layer["post_attention_layernorm"], stream = self.branch(stream, self.mlp(stream[1], layer))
-            layer["input_layernorm"], stream = self.branch(stream, self.attention(stream[-1], layer))
-            layers.append(layer)
-        table = onnx_weights.embedding(graph, stream[0], self.name("input_ids"))
-        if not (self.heads and self.tables and self.epsilon):
+            layers.append({})
+            stream = self.layer(stream, layers[-1])
+        rows, embedding_scale = self.unscaled(stream[0])
+        table = onnx_weights.embedding(graph, rows, self.name("input_ids"))
+        if not (self.heads and self.scale):
             raise graph.unsupported("a graph with no layers")
 
         tied = onnx_weights.same(table, head.parts)
@@ -82,8 +95,55 @@ class _Walk:
         for index, layer in enumerate(reversed(layers)):
             modules |= {f"model.layers.{index}.{name}": parts for name, parts in layer.items()}
         tensors = {f"{name}.{part}": tensor for name, parts in modules.items() for part, tensor in parts.items()}
-        cos, sin = map(graph.tensor, self.tables)
-        return Decoder(tensors, len(layers), *self.heads, self.epsilon, cos, sin, tied)
+        return Decoder(tensors, self.layers[::-1], *self.heads, self.scale, embedding_scale, tied, self.options)
+
+    def layer(self, stream: Stream, layer: dict[str, Parts]) -> Stream:
+        """Fills in the layer, and returns the stream before it. Gemma 2 has a norm after each block too."""
+        sandwich = bool(self.graph.maker(stream[1], NORM))
+
+        def block_result(value: str, norm: str) -> str:
+            if not sandwich:
+                return value
+            node = self.graph.expect(value, NORM)
+            layer[norm] = self.plain_norm(node)
+            return node.input(0)
+
+        normed = self.mlp(block_result(stream[1], "post_feedforward_layernorm"), layer)
+        layer["pre_feedforward_layernorm" if sandwich else "post_attention_layernorm"], stream = self.branch(
+            stream, normed
+        )
+        normed = self.attention(block_result(stream[-1], "post_attention_layernorm"), layer)
+        layer["input_layernorm"], stream = self.branch(stream, normed)
+        return stream
+
+    def note(self, node: Node, **options: Any) -> None:
+        for key, value in options.items():
+            if self.options.setdefault(key, value) != value:
+                raise node.unsupported(f"{key} that differs between nodes ({value} and {self.options[key]})")
+
+    def unscaled(self, value: str) -> tuple[str, float]:
+        """The value that is multiplied by a constant to make this one, and that constant."""
+        if not (product := self.graph.maker(value, "Mul")):
+            return value, 1.0
+        product.allow(2)
+        value, constant = sorted((product.input(0), product.input(1)), key=self.graph.is_stored)
+        if (factor := self.graph.number(constant)) is None:
+            raise product.unsupported("multiplying by anything but one number")
+        return value, factor
+
+    def uncapped(self, logits: str) -> str:
+        self.options["final_logit_softcapping"] = None
+        if not self.graph.maker(logits, "Mul"):
+            return logits
+        value, cap = self.unscaled(logits)
+        tanh = self.graph.expect(value, "Tanh")
+        quotient = self.graph.expect(tanh.input(0), "Div")
+        tanh.allow(1)
+        quotient.allow(2)
+        if self.graph.number(quotient.input(1)) != cap or not cap > 0:
+            raise quotient.unsupported("a soft cap that is not c * tanh(x / c)")
+        self.options["final_logit_softcapping"] = cap
+        return quotient.input(0)
 
     def every_position(self, value: str) -> str:
         """An export may keep only the last position for its head."""
@@ -109,8 +169,11 @@ class _Walk:
 
     def terms(self, node: Node) -> Stream:
         first, second = node.input(0), node.input(1)
-        swapped = is_projection(self.graph, first) and not is_projection(self.graph, second)
+        swapped = self.is_update(first) and not self.is_update(second)
         return (second, first) if swapped else (first, second)
+
+    def is_update(self, value: str) -> bool:
+        return is_projection(self.graph, value) or bool(self.graph.maker(value, NORM, *MIXTURES))
 
     def branch(self, stream: Stream, normed: str) -> tuple[Parts, Stream]:
         """The norm that begins the update of `stream`, and the stream before that update."""
@@ -135,24 +198,40 @@ class _Walk:
 
     def note_epsilon(self, node: Node, key: str, default: float) -> None:
         epsilon = float(f"{node.attributes.number(key, default):.7g}")  # as it was before it became a float32
-        self.epsilon = _agreed(node, f"an {key}", self.epsilon, epsilon)
+        self.options["rms_norm_eps"] = _agreed(node, f"an {key}", self.options.get("rms_norm_eps"), epsilon)
 
     def mlp(self, value: str, layer: dict[str, Parts]) -> str:
         """Fills in the layer, and returns the value that the MLP reads."""
         graph = self.graph
+        if graph.maker(value, *MIXTURES):
+            node = graph.expect(value, *MIXTURES)
+            self.note(node, **mixture(graph, node, layer, self.for_cpu))
+            return node.input(0)
         down = projection(graph, value)
         product = graph.expect(down.source, "Mul")
+        product.allow(2)
         up, activated = sorted((product.input(0), product.input(1)), key=lambda factor: not self.projected(factor))
-        silu = graph.expect(activated, "Mul")
-        gate, squashed = sorted((silu.input(0), silu.input(1)), key=lambda factor: not self.projected(factor))
-        sigmoid = graph.expect(squashed, "Sigmoid")
-        for node, inputs in ((product, 2), (silu, 2), (sigmoid, 1)):
-            node.allow(inputs)
-        if sigmoid.input(0) != gate:
-            raise sigmoid.unsupported("an activation other than SiLU")
+        gate, activation = self.activation(activated)
+        self.note(product, hidden_act=activation, hidden_activation=activation)
         layer["mlp.down_proj"] = down.parts
         found = {"mlp.gate_proj": projection(graph, gate), "mlp.up_proj": projection(graph, up)}
         return _shared_source(product, found, layer)
+
+    def activation(self, value: str) -> tuple[str, str]:
+        """Its input, and its name in a config."""
+        node = self.graph.expect(value, "Mul", "Gelu", "FastGelu")
+        if node.kind != "Mul":
+            node.allow(1, approximate=(b"tanh",))
+            if node.kind == "Gelu" and "approximate" not in node.attributes:
+                raise node.unsupported("the exact GELU")
+            return node.input(0), "gelu_pytorch_tanh"
+        gate, squashed = sorted((node.input(0), node.input(1)), key=lambda factor: not self.projected(factor))
+        sigmoid = self.graph.expect(squashed, "Sigmoid")
+        node.allow(2)
+        sigmoid.allow(1)
+        if sigmoid.input(0) != gate:
+            raise sigmoid.unsupported("an activation other than SiLU or GELU")
+        return gate, "silu"
 
     def projected(self, value: str) -> bool:
         return is_projection(self.graph, value) or bool(self.graph.maker(value, "Split"))
@@ -165,9 +244,11 @@ class _Walk:
         heads, kv_heads = node.attributes.integer("num_heads"), node.attributes.integer("kv_num_heads")
         size = output.parts["weight"].shape[1] // heads
         self.heads = _agreed(node, "a count or size of heads", self.heads, (heads, kv_heads, size))
-        scale = node.attributes.values.get("scale", 0)
-        if scale != 0 and not math.isclose(node.attributes.number("scale") ** 2 * size, 1, rel_tol=1e-6):
-            raise node.unsupported(f"scale = {scale:.6g} with heads of size {size}")
+        scale = node.attributes.number("scale", 0, least=0) or float(np.float32(max(size, 1) ** -0.5))
+        self.scale, self.tables = _agreed(node, "a scale", self.scale, scale), None
+        self.note(node, attn_logit_softcapping=node.attributes.number("softcap", 0, least=0) or None)
+        if node.input(SINKS):
+            layer["self_attn"] = {"sinks": self.graph.tensor(node.input(SINKS))}
 
         rotates = node.attributes.flag("do_rotary")
         if rotates:
@@ -193,6 +274,8 @@ class _Walk:
                 layer[f"self_attn.{name}_norm"] = {"weight": self.graph.tensor(node.input(index))}
         if wrong := [name for name in widths if found[name].width != widths[name]]:
             raise node.unsupported(f"a {wrong[0]} input of width {found[wrong[0]].width}, not {widths[wrong[0]]},")
+        assert self.tables
+        self.layers.append((max(node.attributes.integer("local_window_size", -1, least=-1), 0), self.tables))
         return _shared_source(node, {f"self_attn.{name}_proj": part for name, part in found.items()}, layer)
 
     def check_attention(self, node: Node) -> None:
@@ -200,8 +283,8 @@ class _Walk:
             if node.input(index):
                 raise node.unsupported(f"its input {name}")
         node.allow(16, *ATTENTION_SETTINGS, **IDLE_ATTENTION)
-        if 0 <= (window := node.attributes.integer("local_window_size", -1, least=-1)) < self.context:
-            raise node.unsupported(f"a sliding window (local_window_size = {window})")
+        if node.attributes.values.get("local_window_size") == 0:
+            raise node.unsupported("local_window_size = 0")
         for cache in filter(None, (node.input(3), node.input(4))):
             if cache in self.caches or cache not in self.graph.inputs:
                 raise node.unsupported(f"a computed or shared cache ({cache:.100})")
@@ -220,8 +303,11 @@ class _Walk:
         count, size = self.heads[name == "k"], self.heads[2]
         if not rotated_later:
             rope = graph.expect(value, "RotaryEmbedding")
-            rope.allow(4, interleaved=(0,), num_heads=(0, count), rotary_embedding_dim=(0, size), scale=(1,))
-            self.note_rope(rope, rope.input(1), rope.input(2), rope.input(3))
+            rope.allow(4, "rotary_embedding_dim", interleaved=(0,), num_heads=(0, count), scale=(1,))
+            tables = self.note_rope(rope, rope.input(1), rope.input(2), rope.input(3))
+            turned = rope.attributes.integer("rotary_embedding_dim", 0, least=0) or size
+            if turned != 2 * tables.short[0].shape[-1]:
+                raise rope.unsupported(f"turning {turned} values by a table of {tables.short[0].shape[-1]} columns")
             value = rope.input(0)
         if graph.maker(value, "Reshape"):
             norm = graph.expect(self.reshaped(value, count * size), NORM)
@@ -236,13 +322,13 @@ class _Walk:
             raise node.unsupported(f"the shape {shape!s:.60}")
         return node.input(0)
 
-    def note_rope(self, node: Node, positions: str | None, cos: str, sin: str) -> None:
-        if positions is not None:
-            while step := self.graph.maker(positions, "Reshape", "Cast"):
-                positions = step.input(0)
-            if positions != self.name("position_ids"):
-                raise (self.graph.maker(positions) or node).unsupported("a rope at positions other than position_ids")
-        self.tables = _agreed(node, "a rope table", self.tables, (cos, sin))
+    def note_rope(self, node: Node, positions: str | None, cos: str, sin: str) -> Tables:
+        inputs = self.name("attention_mask"), self.name("position_ids")
+        found = onnx_rope.tables(self.graph, node, (cos, sin), positions, inputs)
+        if self.tables not in (None, found):
+            raise node.unsupported("a rope table that differs between the queries and the keys")
+        self.tables = found
+        return found
 
 
 def _agreed(node: Node, what: str, known: _Fact | None, found: _Fact) -> _Fact:

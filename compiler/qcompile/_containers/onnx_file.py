@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from qcompile._containers.tensor import File, Tensor
+from qcompile._containers.tensor import FLOATS, File, Tensor
 from qcompile._errors import CompileError
 from qcompile._json import Settings
+from qcompile_kernels.encoding import STORAGE, widen
 
 MAX_BYTES = 2 << 30  # protobuf's own limit
 MAX_NODES = 1 << 17
@@ -63,6 +64,7 @@ class Graph:
         self._earliest = dict(zip((str(t.name) for t in graph.initializer), accumulate(sizes, initial=0), strict=False))
         self._tensors: dict[str, Tensor] = {}
         self._makers: dict[str, Node] = {}
+        self._branches: dict[tuple[str, str], str] = {}
         self.inputs = {str(value.name) for value in graph.input} - self._stored.keys()
         names = {name: name for name in ("", *self.inputs, *self._stored)}
         for proto in graph.node:
@@ -78,6 +80,8 @@ class Graph:
                     self._stored[name] = proto.attribute[0].t
                 else:
                     self._makers[name] = node
+            if node.kind == "If":
+                self._open_branches(proto, names)
         self.outputs = {str(value.name): names.get(str(value.name), "") for value in graph.output}
 
     def maker(self, value: str, *kinds: str) -> Node | None:
@@ -110,6 +114,26 @@ class Graph:
             return None
         numbers = np.frombuffer(raw, dtype).tolist() or list(listed)
         return numbers[0] if numbers and not proto.dims else numbers
+
+    def number(self, value: str) -> float | None:
+        """A constant of one float. None for anything else."""
+        proto = self._stored.get(value)
+        if proto is None or proto.data_type not in FLOAT_TYPES or list(proto.dims) not in ([], [1]):
+            return None
+        dtype = FLOATS[FLOAT_TYPES[proto.data_type]]
+        listed = (
+            np.array(proto.float_data[:2], "<f4") if dtype == "f32" else np.array(proto.int32_data[:2]).astype("<u2")
+        )
+        raw = proto.raw_data or listed.tobytes()
+        return (
+            float(widen(np.frombuffer(raw, STORAGE[dtype]), dtype)[0]) if len(raw) == STORAGE[dtype].itemsize else None
+        )
+
+    def branch(self, value: str, side: str) -> str:
+        """The stored tensor that an If gives as this value in its then_branch or else_branch."""
+        if not self.is_stored(found := self._branches.get((value, side), "")):
+            raise self._makers[value].unsupported(f"a {side} that gives anything but stored tensors")
+        return found
 
     def tensor(self, value: str) -> Tensor:
         """The same object each time."""
@@ -153,6 +177,25 @@ class Graph:
         attributes = {str(attribute.name): _value(attribute) for attribute in proto.attribute}
         inputs, outputs = tuple(names[str(name)] for name in proto.input), tuple(map(str, proto.output))
         return Node(kind, inputs, outputs, Settings(attributes, f"{self.file.path}, {label}"))
+
+    def _open_branches(self, proto: Any, names: dict[str, str]) -> None:
+        for side in proto.attribute:
+            constants = {tensor.name: tensor for tensor in side.g.initializer}
+            copies = {}
+            for inner in side.g.node:
+                if inner.domain not in DOMAINS or len(inner.output) != 1:
+                    continue
+                if inner.op_type == "Constant" and [attribute.name for attribute in inner.attribute] == ["value"]:
+                    constants[inner.output[0]] = inner.attribute[0].t
+                elif inner.op_type == "Identity" and inner.input:
+                    copies[inner.output[0]] = inner.input[0]
+            for outer, result in zip(proto.output, side.g.output, strict=False):
+                source = copies.get(result.name, result.name)
+                if source in constants:
+                    if (name := f"{outer} ({side.name})") in names:
+                        raise self.file.damaged(f"it defines {name[:200]} twice")
+                    names[name], self._stored[name], source = name, constants[source], name
+                self._branches[str(outer), str(side.name)] = names.get(source, "")
 
     def _locate(self, name: str, proto: Any) -> Tensor:
         if proto.data_type not in TYPES:

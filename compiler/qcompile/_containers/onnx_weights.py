@@ -46,8 +46,11 @@ def projection(graph: Graph, value: str) -> Projection:
     """A product, perhaps with a bias, perhaps one piece of a fused one."""
     if not (split := graph.maker(value, "Split")):
         return _biased(graph, value)
-    split.allow(2, axis=(-1, 2))
-    whole, sizes = _biased(graph, split.input(0)), graph.integers(split.input(1))
+    split.allow(2, axis=(-1, 2), num_outputs=(len(split.outputs),))
+    whole = _biased(graph, split.input(0))
+    sizes = (
+        graph.integers(split.input(1)) if split.input(1) else [whole.width // len(split.outputs)] * len(split.outputs)
+    )
     fits = isinstance(sizes, list) and len(sizes) == len(split.outputs) and min(sizes) > 0 and sum(sizes) == whole.width
     if not fits or "axis" not in split.attributes:
         raise split.unsupported(f"a split of {whole.width} outputs into {sizes!s:.60}")
@@ -102,7 +105,7 @@ def _biased(graph: Graph, value: str) -> Projection:
         node.allow(5 if bias else 6, "K", "N", "bits", "block_size", "accuracy_level", weight_prepacked=(0,))
         parts, bias = _multiplied(graph, node), bias or node.input(5)
     if bias:
-        parts["bias"] = _shaped(graph.tensor(bias), tuple(FLOATS), parts["weight"].shape[:1])
+        parts["bias"] = shaped(graph.tensor(bias), tuple(FLOATS), parts["weight"].shape[:1])
     return Projection(node.input(0), parts)
 
 
@@ -119,12 +122,12 @@ def _multiplied(graph: Graph, node: Node) -> Parts:
     rows, columns = node.attributes.integer("N"), node.attributes.integer("K")
     bits, group = _packing(node)
     blocks = -(-columns // group)
-    stored = _shaped(graph.tensor(node.input(1)), ("U8",), (rows, blocks * group * bits // 8))
+    stored = shaped(graph.tensor(node.input(1)), ("U8",), (rows, blocks * group * bits // 8))
     parts = _quantized(graph, node, stored, columns, bits, group)
     if node.input(4):
         index = graph.tensor(node.input(4))
         padded = index.shape == (blocks * group,)
-        parts["block_index"] = _shaped(views.cut(index, 0, columns) if padded else index, ("I32",), (columns,))
+        parts["block_index"] = shaped(views.cut(index, 0, columns) if padded else index, ("I32",), (columns,))
     return parts
 
 
@@ -135,7 +138,7 @@ def _gathered(graph: Graph, node: Node) -> Parts:
         shape = graph.integers(reshape.input(1))
         if not isinstance(shape, list) or len(shape) != 2 or min(shape) < 1:
             raise reshape.unsupported(f"the shape {shape!s:.60}")
-        stored = _shaped(graph.tensor(reshape.input(0)), ("U8",), tuple(shape))
+        stored = shaped(graph.tensor(reshape.input(0)), ("U8",), tuple(shape))
     else:
         stored = graph.tensor(node.input(0))
     stored.expect(("U8", "U4", "I4"), stored.matrix_shape())
@@ -158,14 +161,14 @@ def _quantized(graph: Graph, node: Node, stored: Tensor, columns: int, bits: int
     """Both quantized operations take scales as input 2, and perhaps zero points as input 3."""
     rows, blocks = stored.shape[0], -(-columns // group)
     row_bytes = -(-blocks * bits // 8)
-    parts = {"block_scales": _shaped(graph.tensor(node.input(2)), tuple(FLOATS), (rows, blocks))}
+    parts = {"block_scales": shaped(graph.tensor(node.input(2)), tuple(FLOATS), (rows, blocks))}
     if node.input(3):
         zeros = graph.tensor(node.input(3))
         if zeros.dtype == stored.dtype == "U8":
-            parts["block_zeros"] = _shaped(zeros, ("U8",), (rows, row_bytes))
+            parts["block_zeros"] = shaped(zeros, ("U8",), (rows, row_bytes))
         else:
             dtypes = tuple(FLOATS) if stored.dtype == "U8" else (stored.dtype,)
-            parts["block_zeros"] = _shaped(zeros, dtypes, (rows, blocks))
+            parts["block_zeros"] = shaped(zeros, dtypes, (rows, blocks))
     parts["weight"] = Codes(
         *(stored.name, f"NBITS{bits}", (rows, columns), stored.file, stored.start, stored.size),
         packed_as=stored.dtype,
@@ -176,7 +179,7 @@ def _quantized(graph: Graph, node: Node, stored: Tensor, columns: int, bits: int
     return parts
 
 
-def _shaped(tensor: Tensor, dtypes: tuple[str, ...], shape: tuple[int, ...]) -> Tensor:
+def shaped(tensor: Tensor, dtypes: tuple[str, ...], shape: tuple[int, ...]) -> Tensor:
     """Exporters differ in which axes they flatten."""
     if tensor.dtype not in dtypes or math.prod(tensor.shape) != math.prod(shape):
         raise CompileError(
