@@ -80,7 +80,7 @@ def test_a_scale_for_the_whole_matrix(tmp_path, kind):
     np.testing.assert_allclose(values(scaled), ggml.dequantize(kind, blocks) * np.float32(0.3), rtol=2**-22)
     for bad, words in (([np.nan], "scale in one.gguf has NaN"), ([1, 2], r"scale in one.gguf is F32 \[2\]")):
         with pytest.raises(CompileError, match=words):
-            matrix_of(tmp_path, kind, blocks, bad)
+            values(matrix_of(tmp_path, kind, blocks, bad))
 
 
 NOT_FINITE = [

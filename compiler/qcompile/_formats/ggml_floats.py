@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcompile._containers.gguf_blocks import Blocks
-from qcompile._containers.tensor import Tensor
+from qcompile._containers.tensor import FLOATS, Tensor
 from qcompile._errors import CompileError
 from qcompile._formats import Module, _parts
 from qcompile._matrix import Matrix
@@ -41,7 +41,7 @@ def _nvfp4(module: Module, weight: Tensor, rows: int, columns: int) -> Matrix:
         blocks = Blocks(weight, start, stop)
         scales = blocks.take(0, 4)
         _require_below(weight, scales, 127, "NaN or negative scales")
-        return Block(encoding, blocks.fields(4, 36, 4, 8), scales, outer_scales=factor.repeat(stop - start, 0))
+        return Block(encoding, blocks.fields(4, 36, 4, 8), scales, outer_scales=_for_rows(factor, stop - start))
 
     return Matrix(module.name, rows, columns, encoding, read_rows)
 
@@ -52,15 +52,22 @@ def _fp8(module: Module, weight: Tensor, rows: int, columns: int) -> Matrix:
     def read_rows(start: int, stop: int) -> Block:
         codes = weight.rows(start, stop)
         _require_below(weight, codes & np.uint8(127), 127, "NaN weights")
-        return Block(encoding, codes, factor.repeat(stop - start, 0))
+        return Block(encoding, codes, _for_rows(factor, stop - start))
 
     return Matrix(module.name, rows, columns, encoding, read_rows)
 
 
-def _factor(module: Module) -> NDArray[np.float32]:
-    """As [1, 1]. The converter leaves out a factor of 1."""
-    stored = _parts.floats(module.take("scale"), 1) if "scale" in module.tensors else np.ones(1, np.float32)
-    return stored.reshape(1, 1)
+def _factor(module: Module) -> Tensor | None:
+    """The converter leaves out a factor of 1. It is read with the rows, since a file may have one for each expert."""
+    if "scale" not in module.tensors:
+        return None
+    factor = module.take("scale")
+    factor.expect(tuple(FLOATS), (1,) * len(factor.shape))
+    return factor
+
+
+def _for_rows(factor: Tensor | None, count: int) -> NDArray[np.float32]:
+    return np.full((count, 1), _parts.floats(factor, 1)[0] if factor else 1, np.float32)
 
 
 def _require_below(weight: Tensor, stored: NDArray[np.uint8], limit: int, what: str) -> None:
