@@ -65,6 +65,13 @@ CASES = [
         (GemmTile(128, 2, 2), 131),
     )
 ]
+# One token alone, as experts take it, with every size of group.
+CASES += [(shape(ENCODINGS[i], "f16", columns=700), GemvTile(1, 2, 2), 1) for i in (0, 4, 10, 11, 13, 16)]
+# A router of one row, and one with a shared expert's gate after its experts.
+CASES += [
+    (p := shape(ENCODINGS[1], "bf16", rows, columns), dict(projection.tiles(p))[most], tokens)
+    for rows, columns, most, tokens in ((1, 5120, 8, 2), (513, 256, 896, 17))
+]
 CASES += [
     (shape(ENCODINGS[3], "f16", 48, epilogue="gate", biased=True, activation=activation), tile, tokens)
     for activation in ACTIVATIONS[1:]

@@ -14,7 +14,8 @@ from qcompile_kernels.cuda.projection import DECODE_TOKENS, GemmTile, GemvTile, 
 
 GEMV_RUN, GEMM_RUN = 8, 128  # the most rows of a run
 _SUM_WARPS = 16
-_RING_BYTES = 114 * 1024  # of one kernel on a processor: enough in flight, and room for the next kernel's
+# Each of the two direct kernels takes up to half a processor's shared memory, so that both have weights in flight.
+_WARP_BYTES, _SUM_BYTES = 4864, 110 * 1024
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def gemv(bank: BankShape, direct: bool) -> tuple[Unbuilt, int]:
     turns, block_warps = (4, 4) if direct else (8, 8)
     warps = min(-(-p.chunks // turns), 8)
     jobs = min(max(block_warps // warps, 1), p.strips)
-    kernel = _gemv_kernel("bank_gemv", bank, _tile(p, direct, warps, jobs, 24), jobs, direct=direct)
+    kernel = _gemv_kernel("bank_gemv", bank, _tile(p, direct, warps, jobs, _WARP_BYTES), jobs, direct=direct)
     return kernel, -(-p.strips // jobs)
 
 
@@ -56,25 +57,22 @@ def weighted_sum(bank: BankShape) -> Unbuilt:
     """Where rows are short, a block has few warps and all of its weights in flight, beside the kernel before it."""
     p = bank.expert
     warps = min(-(-p.chunks // 6), _SUM_WARPS // bank.chosen)
-    tile = _tile(p, True, warps, bank.chosen, warps * bank.chosen)
+    tile = _tile(p, True, warps, bank.chosen, _SUM_BYTES // (warps * bank.chosen))
     unbiased = replace(bank, expert=replace(p, biased=False))  # biases go under the weights, not in the epilogue
     return _gemv_kernel("bank_sum", unbiased, tile, bank.chosen, biased=p.biased)
 
 
-def _tile(p: Projection, direct: bool, warps: int, jobs: int, busy_warps: int) -> GemvTile:
-    """For `jobs` times `warps` to a block, and about `busy_warps` on a processor."""
-    layout = Layout(p.encoding)
-    tokens = 2 if direct and layout.group <= 32 else GEMV_RUN
-    depth = min(max(_RING_BYTES // (busy_warps * layout.chunk_bytes), 1), 6)
-    if warps * jobs * layout.chunk_bytes * 2 <= projection.SHARED_BYTES - 4096:
-        depth = max(depth, 2)
-    depth = min(depth, -(-p.chunks // warps))
-    fitting = projection.SHARED_BYTES // (warps * jobs * depth * layout.chunk_bytes + 2048)
-    return GemvTile(tokens, warps, depth, max(min(projection.most_warps(layout, tokens) // (warps * jobs), fitting), 1))
+def _tile(p: Projection, direct: bool, warps: int, jobs: int, ring_bytes: int) -> GemvTile:
+    """For `jobs` times `warps` to a block, each with a ring of about `ring_bytes`."""
+    layout, tokens = Layout(p.encoding), 1 if direct else GEMV_RUN
+    two_fit = 2 * warps * jobs * layout.chunk_bytes < projection.SHARED_BYTES - 4096
+    depth = min(max(ring_bytes // layout.chunk_bytes, 1 + two_fit), 6, -(-p.chunks // warps))
+    return GemvTile(tokens, warps, depth, max(projection.most_warps(layout, tokens) // (warps * jobs), 1))
 
 
 def _gemv_kernel(name: str, bank: BankShape, tile: GemvTile, jobs: int, **options: bool) -> Unbuilt:
-    parameters = projection.parameters(bank.expert, tile) | options
+    # One token's activations go round a ring of registers. With more tokens, unrolling further spills.
+    parameters = projection.parameters(bank.expert, tile) | options | {"unroll": tile.depth if tile.tokens == 1 else 2}
     warps, ring_bytes = jobs * tile.warps, projection.ring_bytes(bank.expert, tile)
     return from_template(
         name, name, warps * 32, warps * ring_bytes, jobs=jobs, stride=bank.stride, chosen=bank.chosen, **parameters

@@ -102,7 +102,7 @@ def _gemv_tile(p: Projection, tokens: int) -> GemvTile:
     warps = 16 if blocks <= 2 and most == 32 and layout.chunk_bytes < 3072 else 8
     resident = min(max(blocks, 2), most // warps)
     depth = 3 if blocks <= 3 and layout.chunk_bytes < 1536 else 2
-    if not p.encoding.quantized and p.strips <= _PROCESSORS // 2:  # a router: too few blocks to hide any latency
+    if not p.encoding.quantized and p.strips <= _PROCESSORS // 4:  # a router: too few blocks to hide any latency
         depth = max(min(_NARROW_RING_BYTES // (warps * layout.chunk_bytes), 5), depth)
     resident = min(resident, SHARED_BYTES // (warps * depth * layout.chunk_bytes))
     warps = min(warps, p.chunks)
