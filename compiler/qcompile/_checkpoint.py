@@ -1,9 +1,10 @@
 """The first two stages: read a checkpoint, and describe it as a graph."""
 
+import gc
 import json
 import os
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,7 @@ from qrun._artifact import TextSettings
 __all__ = ["Checkpoint", "Weights", "describe", "load"]
 
 DTYPES: dict[str, Float] = {"bfloat16": "bf16", "float16": "f16", "half": "f16", "float32": "f32", "float": "f32"}
+_Reading = tuple[Settings, StoredWeights, dict[str, str], Graph, Text, list[str]]
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,19 @@ class Checkpoint:
     stored: dict[str, Stored] = field(default_factory=dict)  # how the checkpoint holds each matrix, by its name
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Describing 300,000 tensors makes millions of lasting objects, which the collector would scan many times."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
+
+
+@_collector_paused()
 def load(
     model: str | Path,
     *,
@@ -67,11 +82,11 @@ def load(
         location = locate(model, revision, partial(_vet, overrides), borrowing)
         stated, metadata = _open(location, overrides)
 
-        def interpret(changes: Overrides, quick: bool) -> tuple[Settings, StoredWeights, Graph, Text, list[str]]:
+        def interpret(changes: Overrides, quick: bool) -> _Reading:
             contents = _overrides.apply(stated, changes)
             weights = StoredWeights(contents, quick)
             graph, notes = _describe(contents.config, weights)
-            weights.account()
+            ignored = weights.account()
             vocabulary = graph.operations[-1].output.width
             if metadata and not other:
                 text = gguf_text.read(metadata, vocabulary, template)
@@ -80,9 +95,9 @@ def load(
                 if location.container == "onnx":
                     companions = replace(companions, generation=onnx.generation(location.path))
                 text = folder_text.read((other or location).path, companions, contents.config, vocabulary, template)
-            return contents.config, weights, graph, text, notes
+            return contents.config, weights, ignored, graph, text, notes
 
-        config, weights, graph, text, graph_notes = interpret(overrides, dry_run)
+        config, weights, ignored, graph, text, graph_notes = interpret(overrides, dry_run)
         _overrides.require_effect(overrides, stated.config, partial(interpret, quick=True))
 
     notes = [*location.notes, *(other.notes if other else []), *stated.notes, *graph_notes, *text.notes]
@@ -99,7 +114,6 @@ def load(
     flags |= {"tokenizer": other.hub.get("repository", "") if other else None, "chat_template": template and ""}
     source["flags"] = {name: value for name, value in flags.items() if value is not None}
     dtype = DTYPES.get(str(config.values.get("dtype") or config.values.get("torch_dtype")).removeprefix("torch."))
-    ignored = weights.account()
     return Checkpoint(
         location.name, graph, text.tokenizer, text.settings, ignored, source, dtype, notes, weights.stored
     )

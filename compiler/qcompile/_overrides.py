@@ -54,6 +54,8 @@ def config(stated: Settings, overrides: Overrides) -> Settings:
         changes["rope_parameters"] = rope.merged(old, rope_changes)
         if rope.ORIGINAL in rope_changes:
             changes.setdefault(rope.ORIGINAL, None)  # a top-level one would outrank it
+        if "partial_rotary_factor" in rope_changes:
+            changes.setdefault("rotary_dim", None)  # and so would this
     return Settings(dict.fromkeys(own.nulls) | own.values | changes, f"{own.origin} with {FLAG}")
 
 

@@ -156,7 +156,8 @@ class StoredWeights(Weights):
                 raise self._missing(f"{name}.weight")
             # A quantizer's settings know the module by its stored name.
             part = next(iter(self._modules[name]))
-            stored_name = self._renamed.get(f"{name}.{part}", f"{name}.{part}").removesuffix(f".{part}")
+            stored = self._renamed.get(f"{name}.{part}", "")
+            stored_name = stored.removesuffix(f".{part}") if stored.endswith(f".{part}") else name
             module = _formats.Module(stored_name, self._modules[name], self._contents.quantization)
             self._matrices[name] = matrix = replace(_formats.read(module), name=name)
             tensors = [module.tensors[part] for part in sorted(module.used)]

@@ -40,18 +40,14 @@ def test_logits(tmp_path, writer, architecture, config):
     assert len({step.output.name for step in graph.operations}) == len(graph.operations)
 
 
-def test_shared_checkpoints_match_or_are_refused(shared):
-    matched = set()
-    for file in sorted(shared.glob("checkpoints/*/*/case.json")):
-        try:
-            graph = load(file.parent / json.loads(file.read_text())["entry"]).graph
-        except CompileError as error:
-            assert "not supported" in str(error)
-            continue
+def test_shared_checkpoints_match(shared):
+    files = sorted(shared.glob("checkpoints/*/*/case.json"))
+    assert files
+    for file in files:
+        graph = load(file.parent / json.loads(file.read_text())["entry"]).graph
         expected = np.load(file.parent / "expected.npz")
-        assert relative_errors(evaluate(graph, expected["tokens"].tolist()).logits, expected["logits"]).max() < 1e-4
-        matched.add(file.parent.name)
-    assert matched >= {"gptq-v2-asym-qwen3", *(path.name for path in shared.glob("checkpoints/core/*"))}
+        errors = relative_errors(evaluate(graph, expected["tokens"].tolist()).logits, expected["logits"])
+        assert errors.max() < 1e-4, file.parent.name
 
 
 @pytest.mark.parametrize("rope", [LLAMA3_ROPE, LINEAR_ROPE])
@@ -128,15 +124,9 @@ def test_a_class_renamed_by_sharded_training(tmp_path):
     assert_matches(case)
 
 
-@pytest.mark.parametrize(
-    "config",
-    [
-        {"use_sliding_window": True, "sliding_window": 48, "max_window_layers": 0},
-        {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 500.0}},
-    ],
-)
-def test_the_override_that_a_refusal_offers_is_exact(tmp_path, config):
-    case = checkpoints.safetensors(tmp_path, "qwen2", **config)
+def test_the_override_that_a_refusal_offers_is_exact(tmp_path):
+    dynamic = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 500.0}
+    case = checkpoints.safetensors(tmp_path, "qwen2", rope_parameters=dynamic)
     with pytest.raises(CompileError, match="--hf-overrides") as caught:
         load(tmp_path)
     assert_matches(case, hf_overrides=str(caught.value).split("'")[-2])
@@ -172,10 +162,7 @@ def test_harmless_tensors_are_listed(tmp_path):
 def test_windows_that_hide_nothing(tmp_path, architecture, idle):
     case = checkpoints.safetensors(tmp_path, architecture)
     edit_json(tmp_path / "config.json", **idle)
-    assert_matches(case)
-
-
-SLIDING = {"sliding_window": 8, "use_sliding_window": True}
+    assert not any(getattr(step, "window", 0) for step in assert_matches(case).graph.operations)
 
 
 @pytest.mark.parametrize(
@@ -184,7 +171,7 @@ SLIDING = {"sliding_window": 8, "use_sliding_window": True}
         ("llama", {"model_type": "mamba", "architectures": None}, ["mamba", "qwen3"]),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, ["SequenceClassification", "qwen3"]),
         ("llama", {"model_type": None, "architectures": None}, ["model_type"]),
-        ("llama", {"rope_scaling": {"type": "longrope", "factor": 4}}, ["'longrope'", "yarn"]),
+        ("llama", {"rope_scaling": {"type": "proportional", "factor": 4}}, ["'proportional'", "yarn"]),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, ["'dynamic'"]),
         ("llama", {"rope_scaling": {"factor": 4}}, ["rope_type"]),
         ("llama", {"rope_parameters": {"rope_type": "llama3", "factor": 8}}, ["low_freq_factor"]),
@@ -192,9 +179,6 @@ SLIDING = {"sliding_window": 8, "use_sliding_window": True}
         ("llama", {"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
         ("llama", {"rope_interleaved": True}, ["rope_interleaved"]),
         ("llama", {"hidden_act": "gelu"}, ["'gelu'", "silu"]),
-        ("llama", {"sliding_window": 8}, ["sliding_window"]),
-        ("qwen2", SLIDING | {"max_window_layers": 1, "layer_types": None}, ["sliding_window"]),
-        ("qwen3", SLIDING | {"layer_types": ["full_attention", "sliding_attention"]}, ["sliding_window"]),
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, ["linear_attention"]),
         ("qwen3", {"model_type": "llama", "architectures": None}, ["_norm.weight", "no place"]),
         ("llama", {"num_hidden_layers": 1}, ["model.layers.1.", "layer count"]),
@@ -241,8 +225,7 @@ def test_refused_tensors(tmp_path, name, change, word):
         (lambda writer: writer.add_string("llama.rope.scaling.type", "longrope"), "'longrope'"),
         (lambda writer: writer.add_rope_scaling_attn_factors(1.2), "attention_factor"),
         (lambda writer: writer.add_rope_dimension_count(16), "partial rope"),
-        (lambda writer: writer.add_sliding_window(8), "sliding_window"),
-        (lambda writer: writer.add_expert_count(8), "experts"),
+        (lambda writer: writer.add_expert_count(8), "expert_used_count"),
         (lambda writer: writer.add_causal_attention(False), "causal"),
         (lambda writer: writer.add_logit_scale(2.0), "llama.logit_scale"),
         (lambda writer: writer.add_type("adapter"), "adapter"),

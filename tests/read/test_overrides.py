@@ -113,7 +113,8 @@ def test_yarn_stretches_the_context_unless_it_is_stated(tmp_path):
 
 def test_a_window_that_the_stretched_context_outgrows(tmp_path):
     checkpoints.safetensors(tmp_path, sliding_window=512)
-    assert_refused(tmp_path, "sliding_window", hf_overrides={"rope_scaling": YARN | {"factor": 8}})
+    graph = load(tmp_path, hf_overrides={"rope_scaling": YARN | {"factor": 8}}).graph
+    assert [step.window for step in graph.operations if hasattr(step, "window")] == [512, 512]
 
 
 def test_other_keys(tmp_path):

@@ -9,6 +9,7 @@ Other keywords go to the transformers config: see SIZES. Only `gguf` needs the g
 """
 
 import json
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -98,8 +99,11 @@ def random_model(architecture="llama", seed=0, dtype="float32", **config):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = SIZES | {"bos_token_id": BOS, "eos_token_id": EOS} | config
-    config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
-    config["rope_parameters"] = dict(config.get("rope_parameters", {"rope_type": "default", "rope_theta": 1000.0}))
+    if not architecture.startswith("deepseek"):  # those take it for the size of the rope
+        config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    plain = {"rope_type": "default", "rope_theta": 1000.0}
+    by_type = {"full_attention": plain, "sliding_attention": plain | {"rope_theta": 100.0}}
+    config["rope_parameters"] = deepcopy(config.get("rope_parameters", by_type if "gemma3" in architecture else plain))
     settings = AutoConfig.for_model(architecture, **config)
     model = AutoModelForCausalLM.from_config(settings, attn_implementation="eager", dtype=torch.float32)
     model.config.architectures = [type(model).__name__]
@@ -107,14 +111,22 @@ def random_model(architecture="llama", seed=0, dtype="float32", **config):
     for name, parameter in model.eval().requires_grad_(False).named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         if "norm" in name:
-            values = 1 + 0.25 * noise
+            values = parameter + 0.25 * noise  # it starts at 1, or at 0 where 1 is added
+        elif name.endswith("A_log"):
+            values = torch.linspace(-6, 0, len(noise)) + 0.3 * noise  # some heads remember for hundreds of tokens
+        elif name.endswith("sinks"):
+            values = 1 + noise
         elif name.endswith("bias"):
             values = 0.3 * noise
         elif "embed_tokens" in name:
             values = 0.25 * noise
         else:
-            values = noise * parameter.shape[1] ** -0.5 * (1.2 if "q_proj" in name or "k_proj" in name else 1)
+            inputs = parameter.shape[1 if architecture == "gpt_oss" else -1]
+            values = noise * inputs**-0.5 * (1.2 if "q_proj" in name or "k_proj" in name else 1)
         parameter.copy_(values.to(getattr(torch, dtype)))
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.copy_((0.2 * torch.randn(buffer.shape, generator=generator)).to(getattr(torch, dtype)))
     return model
 
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from qcompile._checkpoint import load
 from qcompile._errors import CompileError
-from qcompile._graph import Embed, Linear
+from qcompile._graph import matrices_of
 from qcompile._matrix import Matrix
 from qcompile._reference import evaluate
 from support.checkpoints import relative_errors
@@ -35,9 +35,7 @@ def edit_tensors(folder, changes):
 
 
 def matrices(graph):
-    found = [step.table for step in graph.operations if isinstance(step, Embed)]
-    found += [step.weight for step in graph.operations if isinstance(step, Linear)]
-    return {matrix.name: matrix for matrix in found}
+    return {matrix.name: matrix for step in graph.operations for matrix in matrices_of(step)}
 
 
 def values(matrix):

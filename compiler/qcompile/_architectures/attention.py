@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from qcompile._architectures import rope
 from qcompile._architectures.builder import COLUMNS, ROWS, Builder, runs
-from qcompile._architectures.decoder import layers, layers_of_type
+from qcompile._architectures.decoder import TABLE, layers, layers_of_type
 from qcompile._errors import CompileError
 from qcompile._graph import Attention, Rope, Value
 
@@ -85,7 +85,7 @@ def _heads(model: Builder, name: str, hidden: int, head_norms: bool, gated: bool
     else:
         queries = [(f"{name}.q_proj", ROWS)] * (not gated) + [(f"{name}.o_proj", COLUMNS)]
         head_size = model.size("head_dim", *queries, unit=heads, default=max(hidden // heads, 1))
-    if not fused and model.weights.shape(f"{name}.q_proj"):  # a wrong head size is reported here
+    if not fused and model.weights.shape(TABLE):  # a wrong head size is reported before a table is made from it
         model.weights.matrix(f"{name}.q_proj", heads * head_size * (1 + gated), hidden)
     pairs = (f"{name}.k_proj", ROWS), (f"{name}.v_proj", ROWS)
     kv_heads = model.size("num_key_value_heads", *pairs, unit=head_size, default=heads)

@@ -84,7 +84,8 @@ class Builder:
     def require(self, key: str, *allowed: object) -> None:
         """Refuse any other value of an option."""
         if key in self.config and self.config.values[key] not in allowed:
-            raise self.config.unsupported(f"{key} = {self.config.values[key]!r:.60}", f"{key} = {allowed[0]!r}")
+            listed = " or ".join(map(repr, allowed))
+            raise self.config.unsupported(f"{key} = {self.config.values[key]!r:.60}", f"{key} = {listed}")
 
     def size(self, key: str, *witnesses: tuple[str, int], unit: int = 1, default: int | None = None) -> int:
         """A size that the config states and these axes of matrices show, in multiples of `unit`.

@@ -14,6 +14,7 @@ DEFAULTS = deepseek_v2.DEFAULTS | {
     "first_k_dense_replace": 3,
     "n_routed_experts": 256,
     "n_shared_experts": 1,
+    "moe_intermediate_size": 2048,
     "num_experts_per_tok": 8,
     "n_group": 8,
     "topk_group": 4,

@@ -16,7 +16,8 @@ DEFAULTS = SANDWICH_DEFAULTS | {
 
 
 def describe(model: Builder) -> None:
-    if not model.enabled("sliding_window"):  # the window also tells which rope a layer has
+    # The window also tells which rope a layer has, so it cannot be switched off.
+    if not model.enabled("sliding_window") or isinstance(model.config.values["sliding_window"], list):
         raise model.stated.invalid("sliding_window", "a whole number")
     windows = sliding(model, lambda layer: (layer + 1) % model.config.integer("sliding_window_pattern") != 0)
     sandwich(model, windows, head_norms=True)

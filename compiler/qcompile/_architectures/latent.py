@@ -4,6 +4,7 @@ import numpy as np
 
 from qcompile._architectures import rope
 from qcompile._architectures.builder import ROWS, Builder, runs
+from qcompile._architectures.decoder import TABLE
 from qcompile._errors import CompileError
 from qcompile._graph import Latent, LatentAttention, Value
 from qcompile._json import Settings
@@ -29,7 +30,7 @@ def latent_attention(model: Builder, layer: int, source: Value) -> Value:
         module, width = f"{name}.{module}", count * (before + turned)
         if config.flag("rope_interleave", True):
             return model.linear(module, source, width, bias)
-        if model.weights.shape(module):  # a wrong size is reported before a table is made from it
+        if model.weights.shape(TABLE):  # a wrong size is reported before a table is made from it
             model.weights.matrix(module, width, source.width)
         rows = np.arange(width).reshape(count, -1)
         rows[:, before:] = rows[:, before:].reshape(count, 2, -1).swapaxes(1, 2).reshape(count, -1)

@@ -130,7 +130,8 @@ def _settings(model: Builder, local: bool) -> Settings:
         own = rope.section(LOCAL).values
         rope = Settings(own if "rope_theta" in own else own | {"rope_theta": config.number(LOCAL_THETA)}, config.origin)
     # A text token has the same position on every axis, so where the class has several they make the plain rope.
-    if "mrope_section" in rope and "mrope_section" not in model.defaults:
+    axes, _ = rope.items("mrope_section", int, []), rope.flag("mrope_interleaved")  # so that overrides may repeat them
+    if axes and "mrope_section" not in model.defaults:
         raise config.unsupported("a rope over several axes (mrope_section)", "one position for each token")
     for key in ("llama_4_scaling_beta", "short_mscale", "long_mscale"):
         if rope.values.get(key):

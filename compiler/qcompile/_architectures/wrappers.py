@@ -24,9 +24,9 @@ THREE_AXES: dict[str, dict[str, Any]] = {
 DEFAULT_TEXT_TYPES = {"llava": "llama", "llava_next": "llama", "idefics3": "llama", "smolvlm": "llama"}
 DEFAULT_TEXT_TYPES |= {"mistral3": "mistral", "gemma3": "gemma3", "qwen3_5": "qwen3_5", "qwen3_5_moe": "qwen3_5_moe"}
 NOT_CAUSAL = ("paligemma",)  # the wrapper lets a prompt's tokens see those after them
-DRAFTING = r"(model\.)?mtp(_layers)?\..*"
+DRAFTING = r"((language_)?model\.)*mtp(_layers)?\..*"
 OTHER_SENSES = (
-    r"(model\.)?(visual|vision_(tower|model|encoder|resampler)|audio_tower"
+    r"((language_)?model\.)*(visual|vision_(tower|model|encoder|resampler)|audio_tower"
     r"|(multi_modal|mm)_projector|connector|mlp1|image_newline)(\..*)?"
 )
 

@@ -10,7 +10,7 @@ import importlib
 import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import Protocol, cast
 
 from qcompile._containers.tensor import Tensor
@@ -40,7 +40,7 @@ class Module:
     quantization: Settings
     used: set[str] = field(default_factory=set)
 
-    @property
+    @cached_property
     def method(self) -> str:
         return self.quantization.text("quant_method", "").lower()
 

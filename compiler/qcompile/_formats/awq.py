@@ -43,8 +43,9 @@ def read(module: Module) -> Matrix | None:
 def _symmetric(zeros: Tensor, rows: int, settings: Settings) -> bool:
     if _parts.remote(zeros):
         return settings.flag("sym")
-    if (zeros.whole(WORD)[:, : rows // 8] != 0x88888888).any():
-        return False
+    for groups in (1, zeros.shape[0]):  # the first group nearly always tells
+        if (zeros.rows(0, groups).view(WORD)[:, : rows // 8] != 0x88888888).any():
+            return False
     return bool((_outputs(zeros)(max(rows - 8, 0), rows) == 8).all())  # the last word may be partly filled
 
 

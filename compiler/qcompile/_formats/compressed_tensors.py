@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from itertools import chain
 
 import numpy as np
 
@@ -18,6 +19,7 @@ METHODS = ("compressed-tensors", "compressed_tensors", "sparseml")
 WIDTHS = (4, 8, 2, 3, 5, 6)
 LAYOUTS = {"dense", "mixed-precision", "pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized"}
 LAYOUTS |= {"int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized"}
+Targets = list[tuple[str, Settings]]
 
 
 def check(settings: Settings) -> list[str]:
@@ -61,17 +63,24 @@ def _schemes(settings: Settings) -> list[Settings]:
 def _weight_settings(module: Module) -> Settings:
     """Of the closest target: a name, then a pattern, then a class. Quantized tensors outrank `ignore`."""
     kind = "Embedding" if "embed_tokens" in module.name else "Linear"
-    targets = [
-        (target, scheme.section("weights"))
-        for scheme in _schemes(module.quantization)
-        for target in scheme.items("targets", str, [])
-        if "weights" in scheme
-    ]
-    found = [weights for target, weights in targets if target == module.name]
-    found += [weights for target, weights in targets if target[:3] == "re:" and _settings.matches(target[3:], module)]
-    found += [weights for target, weights in targets if fnmatchcase(module.name, target)]
-    found += [weights for target, weights in targets if target == kind]
-    return found[0] if found else Settings({}, module.quantization.origin)
+    names, patterns, globs = _targets(module.quantization)
+    found = chain(
+        [names.get(module.name)],
+        (weights for pattern, weights in patterns if _settings.matches(pattern, module)),
+        (weights for glob, weights in globs if fnmatchcase(module.name, glob)),
+        [names.get(kind)],
+    )
+    return next(filter(None, found), Settings({}, module.quantization.origin))
+
+
+@_settings.per_checkpoint
+def _targets(settings: Settings) -> tuple[dict[str, Settings], Targets, Targets]:
+    """Each target with the settings of its weights: all by name, then the regular expressions, then the globs."""
+    schemes = [(scheme, scheme.section("weights")) for scheme in _schemes(settings) if "weights" in scheme]
+    targets = [(target, weights) for scheme, weights in schemes for target in scheme.items("targets", str, [])]
+    patterns = [(target[3:], weights) for target, weights in targets if target.startswith("re:")]
+    globs = [(target, weights) for target, weights in targets if set(target) & set("*?[")]
+    return dict(reversed(targets)), patterns, globs
 
 
 def _fp4(module: Module) -> Matrix:

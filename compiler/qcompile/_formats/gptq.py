@@ -108,8 +108,8 @@ def _zero_points(zeros: Tensor, bits: int, rows: int, settings: Settings) -> _pa
 
     if _parts.remote(zeros):
         return None if settings.flag("sym") else read
-    words = zeros.whole(WORD)
-    if (words == words[0]).all():
+    words = zeros.rows(0, min(zeros.shape[0], 2)).view(WORD)  # two groups nearly always tell
+    if (words == words[0]).all() and (zeros.whole(WORD) == words[0]).all():
         stored = _bits.unpack(words[:1], bits, rows)
         # Some symmetric files name the wrong version. Their zero point is the middle all the same.
         misnamed = settings.flag("sym") and any((stored == field).all() for field in (middle - 1, middle))

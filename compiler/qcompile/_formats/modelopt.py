@@ -18,8 +18,7 @@ ALGORITHMS = {
 
 
 def check(settings: Settings) -> list[str]:
-    settings, activations = _flattened(settings), set()
-    layers = settings.section("quantized_layers")
+    (settings, layers), activations = _flattened(settings), set()
     for scheme in (settings, *map(layers.section, layers.values)):
         if (algorithm := scheme.text("quant_algo", "").upper()) not in ALGORITHMS:
             raise unsupported(f"{settings.origin}: the ModelOpt quant_algo {algorithm!r}")
@@ -36,8 +35,8 @@ def read(module: Module) -> Matrix | None:
     weight = module.take("weight")
     if weight.dtype in FLOATS:
         return None
-    scales, settings = module.take("weight_scale"), _flattened(module.quantization)
-    own = _settings.own(module, settings.section("quantized_layers")) or settings
+    scales, (settings, layers) = module.take("weight_scale"), _flattened(module.quantization)
+    own = _settings.own(module, layers) or settings
     group = _settings.stated_size(own, "group_size")
     if weight.dtype != "U8":
         codes = _parts.byte_codes(weight)
@@ -53,6 +52,8 @@ def read(module: Module) -> Matrix | None:
     return _parts.assemble(module, codes, by_group, factor=float(_parts.floats(module.take("weight_scale_2"), 1)[0]))
 
 
-def _flattened(settings: Settings) -> Settings:
-    """hf_quant_config.json keeps under "quantization" what config.json has at the top."""
-    return Settings(settings.section("quantization").values | settings.values, settings.origin)
+@_settings.per_checkpoint
+def _flattened(settings: Settings) -> tuple[Settings, Settings]:
+    """The settings, and those by module. hf_quant_config.json nests what config.json has at the top."""
+    flat = Settings(settings.section("quantization").values | settings.values, settings.origin)
+    return flat, flat.section("quantized_layers")

@@ -10,7 +10,7 @@ METHODS = ("mxfp4",)
 
 
 def read(module: Module) -> Matrix | None:
-    if "blocks" not in module.tensors:
+    if "weight" in module.tensors or not (module.method in METHODS or "blocks" in module.tensors):
         return None
     blocks, scales = module.take("blocks"), module.take("scales")
     rows, groups = scales.matrix_shape()
