@@ -3,8 +3,9 @@ import pytest
 
 from emulator.rig import from_bits
 from qcompile_kernels.cuda import rowwise
-from qcompile_kernels.cuda.layout import pitch
+from qcompile_kernels.cuda.layout import Layout, pitch
 from qrun._step import NOT_FINITE, SAMPLING
+from support.graphs import F16, random_matrix
 
 WIDTHS = (96, 321, 2152)
 VOCABULARIES = (7, 4999)
@@ -14,7 +15,8 @@ VOCABULARIES = (7, 4999)
 def rig(make_rig):
     norms = [rowwise.norm(width, "f16") for width in WIDTHS]
     permutes = [rowwise.permute(321, decode)[0] for decode in (False, True)]
-    return make_rig([*norms, *permutes, rowwise.gate(321, "bf16", "silu"), *map(rowwise.sample, VOCABULARIES)])
+    others = [rowwise.cap(4999)[0], rowwise.embed(F16, 200, 2.5), *map(rowwise.norm_add, WIDTHS[1:])]
+    return make_rig([*others, *norms, *permutes, rowwise.gate(321, "bf16", "silu"), *map(rowwise.sample, VOCABULARIES)])
 
 
 def padded(values, fill=0.0):
@@ -30,6 +32,32 @@ def test_norm_of_chosen_rows(rig, width):
     rig.launch(rowwise.norm(width, "f16"), [2], padded(weight), 0.5, np.array([3, 1], np.int32), padded(x), output, 0)
     want = x / np.sqrt((x**2).mean(1, keepdims=True) + 0.5) * weight
     np.testing.assert_allclose(from_bits(output, "f16"), padded(want[[3, 1]]), rtol=2**-10, atol=1e-7)
+
+
+@pytest.mark.parametrize("width", WIDTHS[1:])
+def test_norm_adds_to_the_residual(rig, width):
+    x, residual, weight = np.random.default_rng(width).standard_normal((3, 4, width)) * 3
+    output = padded(residual)
+    rig.launch(rowwise.norm_add(width), [3], padded(weight[:1]), 0.5, None, padded(x), output)
+    residual[:3] += (x / np.sqrt((x**2).mean(1, keepdims=True) + 0.5) * weight[0])[:3]
+    np.testing.assert_allclose(output, padded(residual), rtol=2**-20, atol=2**-18)
+
+
+def test_embeddings_are_scaled(rig):
+    table, tokens = random_matrix("table", 21, 200, F16, np.random.default_rng(0)).read(0, 21), [20, 3, 8]
+    output, unused = np.full((3, pitch(200)), np.nan, np.float32), np.zeros(1, np.int32)
+    rig.launch(rowwise.embed(F16, 200, 2.5), [3], Layout(F16).pack(table), np.array(tokens, np.int32), unused, output)
+    assert np.array_equal(output, padded(table.weights()[tokens] * 2.5))
+
+
+def test_the_cap_is_accurate_and_hides_no_bad_logit(rig):
+    logits = np.random.default_rng(0).standard_normal((5, 4999)) * np.array([[1e-3], [30], [1e30], [1], [1]])
+    logits[1] = -np.abs(logits[1])  # below the padding
+    logits[3, 4998], logits[4, 0] = np.inf, np.nan
+    (kernel, blocks), got = rowwise.cap(4999), padded(logits)
+    rig.launch(kernel, [5, blocks], 30.0, got)
+    np.testing.assert_allclose(got[:3], padded(30 * np.tanh(logits[:3] / 30)), rtol=2**-20)
+    assert sample(rig, got[[0, 1, 3, 4], :4999]).tolist() == [*logits[:2].argmax(1), NOT_FINITE, NOT_FINITE]
 
 
 @pytest.mark.parametrize("decode", [False, True])

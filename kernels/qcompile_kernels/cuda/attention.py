@@ -1,21 +1,21 @@
 """Attention over the paged cache: the cache write, split decode attention, and flash attention for prefill."""
 
-import json
+import math
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
-from qcompile_kernels.cuda.kernel import Unbuilt, file_name, from_template
+from qcompile_kernels.cuda.kernel import Unbuilt, from_template
 from qcompile_kernels.cuda.layout import pitch
+from qcompile_kernels.cuda.specialize import POINTERS, from_triton
 from qcompile_kernels.encoding import Float
-from qcompile_kernels.source import Source
 
 PAGE_TOKENS = 64
 TILE_TOKENS = 128  # queries to a block of flash attention
 LARGEST_HEAD = 256
 ROPE_WARPS = 4
-_DECODE_WARPS = 4
-_DECODE_BLOCKS = 264  # two for each processor
+DECODE_WARPS = 4
+DECODE_BLOCKS = 264  # two for each processor
+MOST_SPLITS = 64  # of one token; merge holds a value from each in registers
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,10 @@ class Heads:
     size: int
     dtype: Float  # of queries, keys and values
     output_dtype: Float
+    window: int = 0
+    cap: float = 0.0
+    sinks: bool = False  # the kernels take them in base 2
+    gated: bool = False
 
     @property
     def padded(self) -> int:
@@ -41,54 +45,64 @@ class Heads:
 
     @property
     def shares(self) -> int:
-        return min(max(_DECODE_BLOCKS // (self.kv_heads * self.batches), 2), 32)
+        """Models with wide heads have so few KV heads that 32 blocks for each would leave the GPU idle."""
+        return min(max(DECODE_BLOCKS // (self.kv_heads * self.batches), 2), 32 if self.padded <= 128 else 128)
 
     @property
     def partial_bytes(self) -> int:
         return self.heads * (self.padded + 2) * 4
 
+    @property
+    def gate_column(self) -> int:
+        return (self.heads + 2 * self.kv_heads) * self.size
+
+    @property
+    def source_pitch(self) -> int:
+        return pitch(self.gate_column + self.gated * self.heads * self.size)
+
+    def score_scale(self, scale: float) -> float:
+        """The kernels' `scale`: it turns a product into a score in base 2, or with a cap into tanh's argument."""
+        return scale / self.cap if self.cap else scale * math.log2(math.e)
+
 
 @cache
-def rope(h: Heads, rotated: int) -> Unbuilt:
-    sizes = {"rotated": rotated, "source_pitch": pitch((h.heads + 2 * h.kv_heads) * h.size), "warps": ROPE_WARPS}
-    return from_template("rope", "rope", ROPE_WARPS * 32, 0, h=h, page_tokens=PAGE_TOKENS, **sizes)
+def rope(h: Heads, rotated: int, gain: float = 1.0, long: bool = False) -> Unbuilt:
+    sizes = {"rotated": rotated, "source_pitch": h.source_pitch, "warps": ROPE_WARPS, "page_tokens": PAGE_TOKENS}
+    return from_template("rope", "rope", ROPE_WARPS * 32, 0, h=h, gain=float(gain), long=long, **sizes)
 
 
 @cache
 def attend(h: Heads) -> Unbuilt:
-    return _split_kernel("attend", _DECODE_WARPS * 32, h)
+    return split_kernel("attend", DECODE_WARPS * 32, h, h.shares)
 
 
 @cache
 def merge(h: Heads) -> Unbuilt:
-    return _split_kernel("merge", h.padded, h)
+    return split_kernel("merge", h.padded, h, h.shares)
 
 
-def _split_kernel(name: str, threads: int, h: Heads) -> Unbuilt:
-    sizes = {"shares": h.shares, "warps": _DECODE_WARPS, "output_pitch": pitch(h.heads * h.size)}
-    return from_template(name, name, threads, 0, h=h, page_tokens=PAGE_TOKENS, output_dtype=h.output_dtype, **sizes)
+def split_kernel(name: str, threads: int, h: Heads, shares: int, **parameters: object) -> Unbuilt:
+    sizes = {"shares": shares, "most_splits": min(shares, MOST_SPLITS), "output_pitch": pitch(h.heads * h.size)}
+    return from_template(name, name, threads, 0, h=h, page_tokens=PAGE_TOKENS, warps=DECODE_WARPS, **sizes | parameters)
 
 
 @cache
 def flash(h: Heads) -> Unbuilt:
-    """Its shared memory, and the parameters that Triton adds, are known once it is built."""
-    pointer = {"f16": "*fp16", "bf16": "*bf16"}
-    warps = 8
-    settings = {
-        "symbol": "flash",
-        "capability": 90,
-        "parameters": dict.fromkeys(("tiles", "lengths", "page_starts", "pages"), "*i32")
-        | {"queries": pointer[h.dtype], "cache": pointer[h.dtype], "scale": "fp32", "output": pointer[h.output_dtype]},
-        "constants": {
-            "HEADS": h.heads,
-            "KV_HEADS": h.kv_heads,
-            "HEAD_SIZE": h.size,
-            "PADDED": h.padded,
-            "OUTPUT_PITCH": pitch(h.heads * h.size),
-            "PAGE_TOKENS": PAGE_TOKENS,
-            "TILE_TOKENS": TILE_TOKENS,
-        },
-        "options": {"num_warps": warps, "num_stages": 3 if h.padded <= 128 else 2},
+    cached = POINTERS[h.dtype]
+    parameters = dict.fromkeys(("tiles", "lengths", "page_starts", "pages"), "*i32")
+    parameters |= {"queries": cached, "cache": cached, "scale": "fp32", "output": POINTERS[h.output_dtype]}
+    optional = {"gates": h.gated, "sinks": h.sinks}
+    parameters |= {name: "*fp32" for name, present in optional.items() if present}
+    constants = {name: None for name, present in optional.items() if not present} | {
+        "HEADS": h.heads,
+        "KV_HEADS": h.kv_heads,
+        "HEAD_SIZE": h.size,
+        "PADDED": h.padded,
+        "OUTPUT_PITCH": pitch(h.heads * h.size),
+        "SOURCE_PITCH": h.source_pitch,
+        "PAGE_TOKENS": PAGE_TOKENS,
+        "TILE_TOKENS": TILE_TOKENS,
+        "WINDOW": h.window,
+        "CAP": h.cap * math.log2(math.e),
     }
-    text, options = Path(__file__).with_name("flash.py").read_text(encoding="utf-8"), json.dumps(settings)
-    return Unbuilt(Source(file_name("flash", text, options), "triton", text, (options,)), "flash", warps * 32)
+    return from_triton("flash", parameters, constants, warps=8, stages=3)

@@ -8,6 +8,15 @@ import triton.language as tl
 
 
 @triton.jit  # type: ignore[untyped-decorator]
+def _score(q: tl.tensor, keys: tl.tensor, scale: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    scores = tl.dot(q, tl.trans(keys)) * scale
+    if CAP > 0:
+        # Good to about 3e-7 of the cap. The tanh instruction is good to only 5e-4.
+        scores = CAP - 2 * CAP / (1 + tl.exp2(scores * 2.8853900817779268))
+    return scores
+
+
+@triton.jit  # type: ignore[untyped-decorator]
 def _absorb(
     scores: tl.tensor, values: tl.tensor, sums: tl.tensor, peak: tl.tensor, total: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -28,13 +37,18 @@ def flash(
     cache: tl.tensor,
     scale: tl.tensor,
     output: tl.tensor,
+    gates: tl.tensor,
+    sinks: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     OUTPUT_PITCH: tl.constexpr,
+    SOURCE_PITCH: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CAP: tl.constexpr,
 ) -> None:
     head = tl.program_id(0)
     first = tl.load(tiles + 2 * tl.program_id(1))
@@ -49,22 +63,40 @@ def flash(
     half: tl.constexpr = PAGE_TOKENS * PADDED
     keys = cache + head // (HEADS // KV_HEADS) * 2 * half + slots[:, None] * PADDED + elements[None, :]
     sums = tl.zeros((TILE_TOKENS, PADDED), tl.float32)
-    peak = tl.full((TILE_TOKENS,), float("-inf"), tl.float32)
+    # A window can hide a query's first pages whole, and then an infinite peak would give NaN.
+    peak = tl.full((TILE_TOKENS,), -1e38 if WINDOW > 0 else float("-inf"), tl.float32)
     total = tl.zeros((TILE_TOKENS,), tl.float32)
 
     # Pages that every query sees whole need no mask.
-    for page in range(0, shortest // PAGE_TOKENS):
+    whole_start, whole_stop = 0, shortest // PAGE_TOKENS
+    edge_start, skipped = whole_stop, 0
+    if WINDOW > 0:
+        whole_start = (tl.maximum(longest - WINDOW, 0) + PAGE_TOKENS - 1) // PAGE_TOKENS
+        whole_stop = tl.maximum(whole_stop, whole_start)
+        edge_start, skipped = tl.maximum(shortest - WINDOW, 0) // PAGE_TOKENS, whole_stop - whole_start
+    for page in range(whole_start, whole_stop):
         at = keys + tl.load(pages + page).to(tl.int64) * (KV_HEADS * 2 * half)
-        scores = tl.dot(q, tl.trans(tl.load(at))) * scale
+        scores = _score(q, tl.load(at), scale, CAP)
         sums, peak, total = _absorb(scores, tl.load(at + half), sums, peak, total)
-    for page in range(shortest // PAGE_TOKENS, (longest + PAGE_TOKENS - 1) // PAGE_TOKENS):
+    # The pages on either side of those.
+    for edge in range(edge_start, (longest + PAGE_TOKENS - 1) // PAGE_TOKENS - skipped):
+        page = tl.where(edge < whole_start, edge, edge + skipped) if WINDOW > 0 else edge
         at = keys + tl.load(pages + page).to(tl.int64) * (KV_HEADS * 2 * half)
         cached = page * PAGE_TOKENS + slots
         written = (cached < longest)[:, None]  # other slots may hold anything, even NaN
-        scores = tl.dot(q, tl.trans(tl.load(at, written, 0.0))) * scale
+        scores = _score(q, tl.load(at, written, 0.0), scale, CAP)
         scores = tl.where(cached[None, :] < visible[:, None], scores, float("-inf"))
+        if WINDOW > 0:
+            scores = tl.where(cached[None, :] >= visible[:, None] - WINDOW, scores, float("-inf"))
         sums, peak, total = _absorb(scores, tl.load(at + half, written, 0.0), sums, peak, total)
 
     to = output + tokens[:, None] * OUTPUT_PITCH + head * HEAD_SIZE + elements[None, :]
-    result = (sums / total[:, None]).to(output.dtype.element_ty)
-    tl.store(to, result, (rows[:, None] < count) & (elements[None, :] < HEAD_SIZE))
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + head) - peak)
+    result = sums / total[:, None]
+    if gates is not None:
+        gates += tokens[:, None] * SOURCE_PITCH + (HEADS + 2 * KV_HEADS + head) * HEAD_SIZE + elements[None, :]
+        # Rounded first, as registers cannot hold a tile of wide heads and its gates, both in float32.
+        result = result.to(cache.dtype.element_ty).to(tl.float32)
+        result *= tl.sigmoid(tl.load(gates, elements[None, :] < HEAD_SIZE, 0.0))
+    tl.store(to, result.to(output.dtype.element_ty), (rows[:, None] < count) & (elements[None, :] < HEAD_SIZE))

@@ -2,22 +2,28 @@
 
 from functools import cache
 
+from qcompile_kernels.activation import Activation
 from qcompile_kernels.cuda.kernel import Unbuilt, block_threads, from_template
 from qcompile_kernels.cuda.layout import Layout, pitch
 from qcompile_kernels.encoding import Encoding, Float
 
 
-def embed(encoding: Encoding, width: int) -> Unbuilt:
+def embed(encoding: Encoding, width: int, scale: float = 1.0) -> Unbuilt:
     threads = block_threads(pitch(width) // 16, 256)
-    return from_template(
-        "embed", "embed", threads, encoding=encoding, layout=Layout(encoding), operand="f16", width=width
-    )
+    codec = {"encoding": encoding, "layout": Layout(encoding), "operand": "f16"}
+    return from_template("embed", "embed", threads, 0, width=width, scale=float(scale), **codec)
 
 
 @cache
 def norm(width: int, dtype: Float) -> Unbuilt:
     threads = block_threads(pitch(width) // 4, 512)
-    return from_template("norm", "norm_rows", threads, width=width, pitch=pitch(width), dtype=dtype)
+    return from_template("norm", "norm_rows", threads, width=width, pitch=pitch(width), dtype=dtype, adds=False)
+
+
+@cache
+def norm_add(width: int) -> Unbuilt:
+    threads = block_threads(pitch(width) // 4, 512)
+    return from_template("norm", "norm_add", threads, width=width, pitch=pitch(width), adds=True)
 
 
 @cache
@@ -30,9 +36,16 @@ def permute(width: int, decode: bool) -> tuple[Unbuilt, int]:
 
 
 @cache
-def gate(width: int, dtype: Float, activation: str) -> Unbuilt:
+def gate(width: int, dtype: Float, activation: Activation) -> Unbuilt:
     pitches = {"source_pitch": pitch(2 * width), "output_pitch": pitch(width)}
     return from_template("gate", "gate", 256, 0, width=width, dtype=dtype, activation=activation, **pitches)
+
+
+def cap(vocabulary: int) -> tuple[Unbuilt, int]:
+    """With the blocks for each row."""
+    quads = pitch(vocabulary) // 4
+    threads = block_threads(quads, 256)
+    return from_template("cap", "cap", threads, pitch=pitch(vocabulary)), -(-quads // threads)
 
 
 def sample(vocabulary: int) -> Unbuilt:

@@ -2,13 +2,15 @@
 
 import math
 
+import numpy as np
+
 from qcompile._errors import CompileError
-from qcompile._stages import (
-    AttendStage,
-)
+from qcompile._stages import AttendStage
 from qcompile._targets.cuda.program import Program, step_input
 from qcompile_kernels.cuda import attention
 from qrun._plan import Argument, Buffer, Condition, Extent
+
+_WIDEST_WINDOW = 2**31 - 1  # no sequence is longer, and the kernels count in 32 bits
 
 
 def attend(program: Program, stage: AttendStage) -> None:
@@ -17,29 +19,52 @@ def attend(program: Program, stage: AttendStage) -> None:
             f"Attention heads of size {stage.head_size} are too large for {program.target}, whose limit is "
             f"{attention.LARGEST_HEAD}. Compile with --target cpu."
         )
-    h = attention.Heads(stage.heads, stage.kv_heads, stage.head_size, stage.cache_dtype, stage.output.dtype)
-    cache = program.cache(attention.PAGE_TOKENS, h.page_bytes, h.dtype)
+    h = attention.Heads(
+        heads=stage.heads,
+        kv_heads=stage.kv_heads,
+        size=stage.head_size,
+        dtype=stage.cache_dtype,
+        output_dtype=stage.output.dtype,
+        window=min(stage.window, _WIDEST_WINDOW),
+        cap=float(stage.cap),
+        sinks=stage.sinks is not None,
+        gated=stage.gated,
+    )
+    cache = program.cache(attention.PAGE_TOKENS, h.page_bytes, h.dtype, stage.window)
     queries = program.buffer(f"queries.{h.heads}x{h.padded}", Buffer(h.heads * h.padded * 2, "tokens"))
     partials = program.buffer(f"partials.{h.shares}x{h.partial_bytes}", Buffer(h.partial_bytes, h.shares))
+    group = "window_" if stage.window else ""
+    _rope(program, stage, h, step_input(f"{group}slots"), queries, cache)
 
-    constants = [program.vector("frequencies", stage.frequencies)]
-    constants += [*program.scaling(stage.query_scaling), *program.scaling(stage.key_scaling)]
-    program.launch(
-        attention.rope(h, len(stage.frequencies)),
-        [*constants, step_input("positions"), step_input("slots"), program.edge(stage.source), queries, cache],
-        [Extent(by="tokens"), Extent(-(-(h.heads + 2 * h.kv_heads) // attention.ROPE_WARPS))],
-    )
-
-    scale = Argument("float", value=stage.scale * math.log2(math.e))
-    context = [step_input("lengths"), step_input("page_starts"), step_input("pages"), queries, cache, scale]
+    scale = Argument("float", value=h.score_scale(stage.scale))
+    tables = [step_input(f"{group}page_starts"), step_input(f"{group}pages")]
+    context = [step_input("lengths"), *tables, queries, cache, scale]
+    options = [program.edge(stage.source)] if stage.gated else []
+    if stage.sinks is not None:
+        options.append(program.vector("sinks", stage.sinks * np.float32(math.log2(math.e))))
     short = [step_input("short_rows"), Argument("count", "short_tokens")]
     each_token, heads = Extent(by="short_tokens"), [Extent(h.kv_heads), Extent(h.batches)]
     split, whole = Condition("short_tokens", 1, h.shares // 2), Condition("short_tokens", h.shares // 2 + 1)
     for to in program.operands(stage.output):
-        results = [partials, to.buffer, to.lane_order]
+        results = [partials, to.buffer, to.lane_order, *options]
         program.launch(attention.attend(h), [*short, *context, *results], [each_token, *heads], to.when, whole)
         program.launch(attention.attend(h), [*short, *context, *results], [Extent(h.shares), *heads], to.when, split)
         arguments = [*short, step_input("lengths"), *results]
         program.launch(attention.merge(h), arguments, [each_token, Extent(h.heads)], to.when, split)
-    arguments = [step_input("tiles"), *context, program.edge(stage.output)]
+    arguments = [step_input("tiles"), *context, program.edge(stage.output), *options]
     program.launch(attention.flash(h), arguments, [Extent(h.heads), Extent(by="tiles")], Condition("tiles", 1))
+
+
+def _rope(
+    program: Program, stage: AttendStage, h: attention.Heads, slots: Argument, queries: Argument, cache: Argument
+) -> None:
+    frequencies, choice = stage.frequencies, []
+    if stage.long_frequencies is not None:
+        frequencies, choice = np.concatenate([frequencies, stage.long_frequencies]), [step_input("long_ropes")]
+    constants = [program.vector("frequencies", frequencies)]
+    constants += [*program.scaling(stage.query_scaling), *program.scaling(stage.key_scaling)]
+    program.launch(
+        attention.rope(h, len(stage.frequencies), stage.gain, long=bool(choice)),
+        [*constants, step_input("positions"), slots, program.edge(stage.source), queries, cache, *choice],
+        [Extent(by="tokens"), Extent(-(-(h.heads + 2 * h.kv_heads) // attention.ROPE_WARPS))],
+    )

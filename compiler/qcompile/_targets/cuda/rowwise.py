@@ -3,9 +3,11 @@
 import numpy as np
 
 from qcompile._stages import (
+    CapStage,
     Edge,
     EmbedStage,
     GateStage,
+    NormAddStage,
     NormStage,
     PermuteStage,
 )
@@ -21,7 +23,8 @@ def embed(program: Program, stage: EmbedStage) -> None:
         Argument("buffer", "sampled"),
         program.edge(stage.output),
     ]
-    program.launch(rowwise.embed(stage.table.encoding, stage.output.width), arguments, [Extent(by="tokens")])
+    kernel = rowwise.embed(stage.table.encoding, stage.output.width, stage.scale)
+    program.launch(kernel, arguments, [Extent(by="tokens")])
 
 
 def norm(program: Program, stage: NormStage) -> None:
@@ -31,6 +34,13 @@ def norm(program: Program, stage: NormStage) -> None:
     kernel = rowwise.norm(output.width, output.dtype)
     for to in program.operands(output):
         program.launch(kernel, [*arguments, to.buffer, to.lane_order], [Extent(by=output.rows)], to.when)
+
+
+def norm_add(program: Program, stage: NormAddStage) -> None:
+    output = stage.output
+    rows = NULL if output.rows == stage.source.rows else step_input("output_rows")
+    arguments = [*program.scaling(stage.scaling), rows, program.edge(stage.source), program.edge(output)]
+    program.launch(rowwise.norm_add(output.width), arguments, [Extent(by=output.rows)], Condition(output.rows, 1))
 
 
 def permute(program: Program, stage: PermuteStage) -> None:
@@ -47,6 +57,13 @@ def gate(program: Program, stage: GateStage) -> None:
     grid = [Extent(by=output.rows), Extent(-(-output.width // kernel.threads))]
     for to in program.operands(output):
         program.launch(kernel, [program.edge(stage.source), to.buffer, to.lane_order], grid, to.when)
+
+
+def cap(program: Program, stage: CapStage) -> None:
+    output = stage.output
+    kernel, blocks = rowwise.cap(output.width)
+    arguments = [Argument("float", value=stage.cap), program.edge(output)]
+    program.launch(kernel, arguments, [Extent(by=output.rows), Extent(blocks)], Condition(output.rows, 1))
 
 
 def sample(program: Program, logits: Edge) -> None:
