@@ -1,10 +1,11 @@
 """Stages to CUDA launches."""
 
 from collections.abc import Sequence
+from typing import assert_never
 
 from qcompile import _stages
 from qcompile._stages import Stage
-from qcompile._targets.cuda import attention, projection, rowwise
+from qcompile._targets.cuda import attention, delta, experts, latent, projection, rowwise
 from qcompile._targets.cuda.program import Program
 from qcompile._targets.lowered import Lowered
 from qcompile_kernels.cuda.projection import DECODE_TOKENS
@@ -38,5 +39,15 @@ def _add(program: Program, stage: Stage) -> None:
             rowwise.gate(program, stage)
         case _stages.AttendStage():
             attention.attend(program, stage)
+        case _stages.NormAddStage():
+            rowwise.norm_add(program, stage)
+        case _stages.CapStage():
+            rowwise.cap(program, stage)
+        case _stages.LatentStage():
+            latent.attend(program, stage)
+        case _stages.DeltaStage():
+            delta.recur(program, stage)
+        case _stages.ExpertsStage():
+            experts.mix(program, stage)
         case _:
-            raise NotImplementedError(type(stage).__name__)
+            assert_never(stage)

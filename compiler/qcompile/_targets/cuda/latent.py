@@ -1,0 +1,91 @@
+"""Launches of latent attention."""
+
+import math
+from functools import partial
+
+from qcompile._errors import CompileError
+from qcompile._graph import Latent
+from qcompile._matrix import Matrix
+from qcompile._stages import LatentStage
+from qcompile._targets.cuda.program import Program, step_input
+from qcompile_kernels.cuda import latent as kernels
+from qcompile_kernels.cuda.attention import PAGE_TOKENS, ROPE_WARPS
+from qcompile_kernels.cuda.latent import Latents
+from qrun._plan import Argument, Buffer, Condition, Extent
+
+_PLAIN_ORDER = Argument("int", value=0)
+
+
+def attend(program: Program, stage: LatentStage) -> None:
+    latent, dtypes = stage.latent, (stage.cache_dtype, stage.output.dtype)
+    _check_sizes(latent, program.target)
+    shape = Latents(latent.heads, latent.rank, latent.plain, latent.turned, latent.value_size, *dtypes)
+    key_up = _matrix(program, shape, latent.key_up, shape.padded_rank, shape.padded_plain)
+    value_up = _matrix(program, shape, latent.value_up, shape.padded_value, shape.padded_rank)
+    cache = program.cache(PAGE_TOKENS, shape.page_bytes, shape.dtype)
+    query_size = shape.padded_plain + shape.padded_turned
+    queries = program.buffer(f"queries.{shape.heads}x{query_size}", Buffer(shape.heads * query_size * 2, "tokens"))
+
+    constants = [program.vector("frequencies", latent.frequencies), Argument("float", value=latent.gain)]
+    constants += [program.vector("norm", latent.norm), Argument("float", value=latent.epsilon)]
+    program.launch(
+        kernels.rope(shape),
+        [*constants, step_input("positions"), step_input("slots"), program.edge(stage.source), queries, cache],
+        [Extent(by="tokens"), Extent(-(-(shape.heads + 1) // ROPE_WARPS))],
+    )
+
+    scale = Argument("float", value=latent.scale * math.log2(math.e))
+    context = [step_input("lengths"), step_input("page_starts"), step_input("pages"), queries, cache, scale]
+    short = [step_input("short_rows"), Argument("count", "short_tokens")]
+    some = Condition("short_tokens", 1)
+    h = shape.absorbed
+    absorbed = program.buffer(f"absorbed.{h.heads}x{h.padded}", Buffer(h.heads * h.padded * 2, "tokens"))
+    arguments = [key_up, *short, queries, absorbed, _PLAIN_ORDER]
+    program.launch(kernels.absorb(shape), arguments, _by_head_grid(shape, shape.padded_rank), some)
+    _decode(program, shape, short, context, absorbed)
+    for to in program.operands(stage.output):
+        arguments = [value_up, *short, absorbed, to.buffer, to.lane_order]
+        program.launch(kernels.expand(shape), arguments, _by_head_grid(shape, shape.value_size), to.when, some)
+
+    arguments = [key_up, value_up, step_input("tiles"), *context, absorbed, program.edge(stage.output)]
+    grid = [Extent(shape.heads * kernels.FLASH_PARTS), Extent(by="tiles")]
+    program.launch(kernels.flash(shape), arguments, grid, Condition("tiles", 1))
+
+
+def _decode(
+    program: Program, shape: Latents, short: list[Argument], context: list[Argument], absorbed: Argument
+) -> None:
+    """Replaces the short sequences' absorbed queries with their weighted sums of latents."""
+    shares, size = shape.shares, shape.absorbed.partial_bytes
+    results = [program.buffer(f"partials.{shares}x{size}", Buffer(size, shares)), absorbed]
+    each_token, batches = Extent(by="short_tokens"), Extent(shape.batches)
+    split, whole = Condition("short_tokens", 1, shares // 2), Condition("short_tokens", shares // 2 + 1)
+    program.launch(kernels.attend(shape), [*short, *context, *results], [batches, each_token], whole)
+    program.launch(kernels.attend(shape), [*short, *context, *results], [batches, Extent(shares)], split)
+    arguments = [*short, step_input("lengths"), *results, _PLAIN_ORDER]
+    program.launch(kernels.merge(shape), arguments, [each_token, Extent(shape.heads)], split)
+
+
+def _by_head_grid(shape: Latents, rows: int) -> list[Extent]:
+    tokens = Extent(by="short_tokens", per=kernels.BY_HEAD_TOKENS)
+    return [tokens, Extent(-(-rows // kernels.BY_HEAD_ROWS)), Extent(shape.heads)]
+
+
+def _matrix(program: Program, shape: Latents, matrix: Matrix, padded_rows: int, padded_columns: int) -> Argument:
+    assert matrix.encoding.dense_type == shape.dtype and matrix.order is None
+    rows = matrix.rows // shape.heads
+    pack = partial(kernels.pack, rows=rows, padded_rows=padded_rows, padded_columns=padded_columns)
+    return program.weights.matrix(matrix, shape.heads * padded_rows * padded_columns * 2, rows, pack)
+
+
+def _check_sizes(latent: Latent, target: str) -> None:
+    for part, size, limit in (
+        ("Latents", latent.rank, kernels.LARGEST_RANK),
+        ("Unturned parts of queries", latent.plain, kernels.LARGEST_PLAIN),
+        ("Turned parts of queries", latent.turned, kernels.LARGEST_TURNED),
+    ):
+        if size > limit:
+            raise CompileError(
+                f"{part} of size {size} are too large for latent attention on {target}, whose limit is {limit}. "
+                "Compile with --target cpu."
+            )

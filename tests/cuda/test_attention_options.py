@@ -1,0 +1,91 @@
+"""Windows, caps, sinks, gates and ropes, through a stage's own launches, against float64."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from qcompile import CompileError
+from qcompile._stages import AttendStage, Edge, Scaling
+from support import stages
+from support.paged_layer import PagedLayer, lower
+
+LENGTHS = (420, 70, 20)
+# Queries, keys, values, softmax weights and the result are each rounded once.
+TOLERANCE = {"f16": 4 * 2**-11, "bf16": 4 * 2**-8}
+
+
+def make_stage(heads, kv_heads, size, pairs, dtype="f16", normed=False, gated=False, **options):
+    frequencies = (100.0 ** (-np.arange(pairs) / pairs)).astype(np.float32)
+    output = Edge("attended", heads * size, dtype)
+    source = Edge("mixed", (heads + 2 * kv_heads + gated * heads) * size)
+    norm = Scaling(np.linspace(0.5, 1.2, size, dtype=np.float32), 1e-6) if normed else None
+    sizes = heads, kv_heads, size
+    return AttendStage(output, source, *sizes, size**-0.5, frequencies, norm, norm, dtype, gated=gated, **options)
+
+
+def sinks(heads):
+    return np.linspace(-1, 6, heads, dtype=np.float32)
+
+
+STAGES = {
+    "wide-gated": make_stage(8, 1, 256, 32, normed=True, gated=True),
+    "wide-all": make_stage(6, 2, 200, 100, "bf16", gated=True, window=70, cap=1.5, sinks=sinks(6)),
+    "narrow-window": make_stage(10, 1, 64, 32, window=9, sinks=sinks(10)),
+    "long-rope": make_stage(2, 2, 96, 36, gain=1.2, long_frequencies=np.geomspace(0.3, 1e-3, 36), window=256, cap=50),
+}
+
+
+@pytest.fixture(scope="module")
+def rig(make_rig):
+    return make_rig([kernel for stage in STAGES.values() for kernel in lower(stage).kernels.values()])
+
+
+def filled_layer(rig, stage, lengths=LENGTHS):
+    long = [0] if stage.long_frequencies is not None else []
+    layer = PagedLayer(rig, stage, lengths, long)
+    layer.fill()
+    return layer, [stages.attend(stage, source.astype(np.float64), i in long) for i, source in enumerate(layer.sources)]
+
+
+@pytest.fixture(scope="module", params=STAGES)
+def filled(request, rig):
+    return filled_layer(rig, STAGES[request.param])
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        pytest.param([(0, 419, 420)], id="one"),
+        pytest.param([(0, 326, 329), (1, 69, 70), (2, 0, 2)], id="split"),
+        pytest.param([(0, 382, 385), (2, 0, 16), (2, 1, 17), (2, 2, 18), (2, 0, 16)], id="unsplit"),
+        pytest.param([(1, 63, 65), (0, 263, 420), (2, 0, 20)], id="mixed"),
+        pytest.param([(0, 71, 199)], id="one-tile"),
+    ],
+)
+def test_a_step_agrees_with_float64(filled, pieces):
+    layer, wanted = filled
+    assert layer.errors(pieces, wanted, layer.stage.heads).max() < TOLERANCE[layer.stage.cache_dtype]
+
+
+def test_more_than_32_splits_are_merged(rig):
+    layer = PagedLayer(rig, STAGES["wide-gated"], [4200])
+    layer.fill()
+    source, stage = layer.sources[0].astype(np.float64), layer.stage
+    heads = source.reshape(4200, -1, 256)
+    normed = stages.rms_norm(heads[:, :9], stage.key_scaling.weight, 1e-6)
+    turned = (normed[..., :32] + 1j * normed[..., 32:64]) * stages.turns(4200, stage.frequencies, 1)
+    normed = np.concatenate([turned.real, turned.imag, normed[..., 64:]], 2)
+    weights = np.exp(normed[-1, :8] @ normed[:, 8].T * stage.scale)
+    want = weights @ heads[:, 9] / weights.sum(1, keepdims=True) * stages.sigmoid(heads[-1, 10:])
+    assert layer.errors([(0, 4199, 4200)], [np.broadcast_to(want, (4200, 8, 256))], 8).max() < TOLERANCE["f16"]
+
+
+def test_a_sink_far_above_the_scores_gives_zero(rig):
+    layer = PagedLayer(rig, replace(STAGES["narrow-window"], sinks=np.full(10, 1e3, np.float32)), [20])
+    assert not layer.step([(0, 0, 19)]).any() and not layer.step([(0, 19, 20)]).any()
+
+
+def test_heads_past_the_limit_are_refused():
+    with pytest.raises(CompileError, match=r"size 320 are too large for sm90.*--target cpu"):
+        lower(make_stage(2, 1, 320, 8))

@@ -1,0 +1,95 @@
+"""Runs the CUDA launches of one attention stage, on scattered pages and with NaN wherever nothing was written."""
+
+import numpy as np
+
+from emulator.rig import from_bits
+from qcompile._stages import AttendStage
+from qcompile._targets.cuda import attention, latent
+from qcompile._targets.cuda.program import Program
+from qcompile_kernels.cuda.attention import PAGE_TOKENS, TILE_TOKENS
+from qcompile_kernels.cuda.projection import DECODE_TOKENS
+
+
+def lower(stage):
+    program = Program("sm90")
+    (attention if isinstance(stage, AttendStage) else latent).attend(program, stage)
+    return program
+
+
+class PagedLayer:
+    """Holds sequences of these lengths, with random sources. Those in `long` take the long rope."""
+
+    def __init__(self, rig, stage, lengths, long=()):
+        self.rig, self.stage, self.program, self.long = rig, stage, lower(stage), long
+        rng, counts = np.random.default_rng(0), [-(-length // PAGE_TOKENS) for length in lengths]
+        self.sources = [rng.standard_normal((length, stage.source.width), np.float32) for length in lengths]
+        self.tables = np.split(1 + rng.permutation(sum(counts)), np.cumsum(counts)[:-1])  # page 0 is nobody's
+        self.window = getattr(stage, "window", 0)
+        (page_bytes,) = self.program.caches["window" if self.window else "kv"].page_bytes
+        self.cache = np.full((1 + sum(counts), page_bytes), 0xFF, np.uint8)
+        self.weights = {}
+        for name, packed in self.program.weights.packed.items():
+            self.weights[name] = np.concatenate([piece().view(np.uint8).ravel() for piece in packed.pieces])
+            assert self.weights[name].size == packed.size
+
+    def fill(self):
+        """Cache every sequence whole, without attending."""
+        self.step([(i, 0, len(source)) for i, source in enumerate(self.sources)], self.program.launches[:1])
+
+    def step(self, pieces, launches=None):
+        """Each piece is a sequence, and the start and stop of its tokens. Returns their results."""
+        program, stage, inputs = self.program, self.stage, self._inputs(pieces)
+        tokens = len(inputs["positions"])
+        counts = {"tokens": tokens, "short_tokens": len(inputs["short_rows"]), "tiles": len(inputs["tiles"])}
+        decode = tokens <= DECODE_TOKENS
+        source, output = program.edge(stage.source).name, program.edge(stage.output, decode).name
+        buffers = {
+            name: np.full((buffer.row_count(tokens, 0), buffer.row_bytes), 0xFF, np.uint8)
+            for name, buffer in program.buffers.items()
+        }
+        rows = np.concatenate([self.sources[i][start:stop] for i, start, stop in pieces])
+        buffers[source].view(np.float32)[:, : stage.source.width] = rows
+        buffers[output][:] = 0
+        values = self.weights | inputs | buffers | {"kv": self.cache, "window": self.cache}
+
+        def value_of(kind, name, value):
+            if kind in ("int", "float", "null"):
+                return {"int": int(value), "float": float(value), "null": None}[kind]
+            return counts[name] if kind == "count" else values[name]
+
+        for launch in launches or program.launches:
+            if all(low <= counts[of] <= (high or np.inf) for of, low, high in launch.when):
+                grid = [size * -(-counts.get(by, 1) // per) + plus for size, by, per, plus in launch.grid]
+                self.rig.launch(program.kernels[launch.kernel], grid, *(value_of(*a) for a in launch.arguments))
+
+        got = from_bits(buffers[output].view(np.uint16), stage.output.dtype)
+        if decode:  # a lane's eight columns of every 32 are together
+            got = got.reshape(len(got), -1, 4, 4, 2).swapaxes(2, 3).reshape(got.shape)
+        assert not got[tokens:].any() and not got[:, stage.output.width :].any()
+        return got[:tokens, : stage.output.width]
+
+    def _inputs(self, pieces):
+        lists = {
+            name: [] for name in ("positions", "slots", "page_starts", "pages", "long_ropes", "short_rows", "tiles")
+        }
+        for i, start, stop in pieces:
+            first, count, positions = len(lists["positions"]), stop - start, np.arange(start, stop)
+            freed = max(start + 1 - self.window, 0) // PAGE_TOKENS if self.window else 0
+            lists["positions"] += list(positions)
+            lists["slots"] += list(self.tables[i][positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS)
+            lists["page_starts"] += [len(lists["pages"]) + 1 - freed] * count
+            lists["pages"] += [0, *self.tables[i][freed : -(-stop // PAGE_TOKENS)], 0]
+            lists["long_ropes"] += [i in self.long] * count
+            if count <= DECODE_TOKENS:
+                lists["short_rows"] += range(first, first + count)
+            else:
+                lists["tiles"] += [(first + at, min(count - at, TILE_TOKENS)) for at in range(0, count, TILE_TOKENS)]
+        prefix = {name: "window_" for name in ("slots", "page_starts", "pages") if self.window}
+        inputs = {prefix.get(name, "") + name: np.array(values, np.int32) for name, values in lists.items()}
+        return inputs | {"lengths": inputs["positions"] + 1}
+
+    def errors(self, pieces, wanted, heads):
+        """Of each token's heads in this step, relative to their length. `wanted` has each sequence's true results."""
+        want = np.concatenate([wanted[i][start:stop] for i, start, stop in pieces])
+        want = want.reshape(len(want), heads, -1)
+        return np.linalg.norm(self.step(pieces).reshape(want.shape) - want, axis=2) / np.linalg.norm(want, axis=2)
