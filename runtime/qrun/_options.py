@@ -52,6 +52,7 @@ class Options:
     max_num_batched_tokens: int | None = None
     gpu_memory_utilization: float | None = None
     threads: int | None = None
+    prefix_caching: bool = True
 
     def __post_init__(self) -> None:
         for name, low, high in (

@@ -183,7 +183,7 @@ class Routes:
 
     async def _next_chunks(self, job: Job, answer: Answer) -> str:
         chunks = []
-        for index, token, finish in await job.take():
+        for index, token, finish, _ in await job.take():
             try:
                 chunks.append(answer.add(index, token, finish))
             except ApiError as error:

@@ -5,6 +5,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from qrun._notes import Notes, Stats
 from qrun._request import Event, Request
 
 _LENGTH = struct.Struct("<I")
@@ -17,6 +18,22 @@ class Add(NamedTuple):
 
 class Cancel(NamedTuple):
     key: int
+
+
+class Pause(NamedTuple):
+    """Set these sequences aside, or take them up again."""
+
+    keys: list[int]
+    paused: bool
+
+
+class Progress(NamedTuple):
+    """Sent after each step that has news, and when the engine goes idle. What has nothing new is None."""
+
+    time: float  # by time.monotonic, which both processes share
+    events: list[Event]
+    notes: Notes | None
+    stats: Stats | None
 
 
 class Ready(NamedTuple):
@@ -32,7 +49,7 @@ class Failed(NamedTuple):
     message: str
 
 
-Message = Add | Cancel | Ready | Failed | list[Event]
+Message = Add | Cancel | Pause | Progress | Ready | Failed
 
 
 def frame(message: Message) -> bytes:

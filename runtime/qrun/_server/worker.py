@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NoReturn
 from qrun._artifact import Artifact
 from qrun._errors import RunError
 from qrun._options import Options
-from qrun._server.wire import READ_SIZE, Add, Cancel, Failed, Inbox, Ready, frame
+from qrun._server.wire import READ_SIZE, Add, Cancel, Failed, Inbox, Progress, Ready, frame
 
 if TYPE_CHECKING:
     from qrun._runner import Runner
@@ -97,7 +97,7 @@ def run(runner: Runner, connection: socket.socket) -> None:
             received = connection.recv(READ_SIZE, socket.MSG_DONTWAIT if scheduler.busy else 0)
         except BlockingIOError:
             if events := runner.advance():
-                connection.sendall(frame(events))
+                connection.sendall(frame(Progress(time.monotonic(), events, None, None)))
             continue
         if not received:
             runner.drop_all()
