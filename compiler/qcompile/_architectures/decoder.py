@@ -12,7 +12,7 @@ Block = Callable[[Builder, int, Value], Value]  # from a layer's number and its 
 MAX_LAYERS = 1024
 TABLE, HEAD = "model.embed_tokens", "lm_head"
 # Options that are refused unless an architecture's DEFAULTS name them, and the value at which each does nothing.
-FOREIGN_OPTIONS = {
+FOREIGN_OPTIONS: dict[str, object] = {
     "attention_chunk_size": 0,
     "attention_multiplier": 0,
     "attn_logit_softcapping": 0,
