@@ -84,7 +84,7 @@ class _Sorted:
         if not _narrowed(when, 1, None):
             return
         arguments = [self.choices, self.places, self.runs, _int(self.run_rows), Argument("count", "tokens")]
-        program.launch(routing.sort(stage.count, self.chosen), arguments, [], when)
+        program.launch(routing.sort(stage.count, self.chosen), arguments, [Extent()], when)
 
         fused = stage.first[0].epilogue == "gate"
         inner, halves = self._rows("inner", stage.inner), Edge("halves", 2 * stage.inner.width)
