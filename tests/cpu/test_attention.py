@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from cpu.rig import every_set, feed, make_image, make_step, narrow, open_device, run
+from cpu.rig import every_set, feed, make_images, make_step, narrow, open_device, run
 from qcompile._stages import AttendStage, Edge, Scaling
 from qcompile_kernels.encoding import widen
 from qrun._step import NOT_FINITE
@@ -31,9 +31,8 @@ SHAPES = [
 ]
 
 
-@pytest.fixture(scope="module", params=SHAPES, ids=lambda shape: "-".join(map(str, shape)))
-def case(request, tmp_path_factory):
-    shape, rng = request.param, np.random.default_rng(0)
+def model(shape):
+    rng = np.random.default_rng(0)
     qkv = rng.standard_normal((LENGTH + 2, (shape.heads + 2 * shape.kv_heads) * shape.size), np.float32)
     qkv[POISON] = np.nan
     qkv[HUGE, shape.heads * shape.size] = -1e6
@@ -42,7 +41,18 @@ def case(request, tmp_path_factory):
     source, output = feed(qkv, "qkv"), Edge("logits", shape.heads * shape.size)
     scalings = scalings if shape.normed else [None, None]
     stage = AttendStage(output, source.output, *shape[:3], 2 * shape.size**-0.5, frequencies, *scalings, shape.dtype)
-    return make_image([source, stage], tmp_path_factory.mktemp("attention")), stage, qkv
+    return [source, stage], qkv
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    return make_images({str(shape): model(shape)[0] for shape in SHAPES}, tmp_path_factory.mktemp("attention"))
+
+
+@pytest.fixture(scope="module", params=SHAPES, ids=lambda shape: "-".join(map(str, shape)))
+def case(request, images):
+    (_, stage), qkv = model(request.param)
+    return images[str(request.param)], stage, qkv
 
 
 def attend(stage, qkv, first_position=0):

@@ -84,7 +84,7 @@ class Model:
         def apply(part, x):
             x = x if part.weight.order is None else x[:, part.weight.order]
             x = rig.rounded_to_int8(x, 16) if part.weight.encoding.quantized else x
-            return x @ whole(part.weight).T + (0 if part.bias is None else part.bias)
+            return np.einsum("tc,rc->tr", x, whole(part.weight)) + (0 if part.bias is None else part.bias)
 
         (gate, up, down), source = self.experts[index], self.source[:TOKENS]
         return apply(down, activate(self.case.activation, apply(gate, source), apply(up, source)))

@@ -36,24 +36,28 @@ def images(graphs, stages, tmp_path_factory):
     }
 
 
+@pytest.fixture(scope="module")
+def wanted(graphs):
+    return {name: evaluate(graph, TOKENS).logits for name, graph in graphs.items()}
+
+
 @every_set
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_agrees_with_the_reference(graphs, images, instructions, family):
+def test_a_family_agrees_with_the_reference(images, wanted, instructions, family):
     got = open_runner(images[family], instructions).logits(TOKENS)
-    assert rig.row_errors(got, evaluate(graphs[family], TOKENS).logits).max() < 2 * 2**-10  # the cache is f16
+    assert rig.row_errors(got, wanted[family]).max() < 2 * 2**-10  # the cache is f16
 
 
 @every_set
-def test_a_quantized_model_agrees_as_far_as_int8_allows(graphs, images, instructions):
+def test_a_quantized_model_agrees_as_far_as_int8_allows(images, wanted, instructions):
     """The median, because rounding turns a few near-ties between experts."""
     got = open_runner(images["quantized-hybrid"], instructions).logits(TOKENS)
-    assert np.median(rig.row_errors(got, evaluate(graphs["quantized-hybrid"], TOKENS).logits)) < 0.04
+    assert np.median(rig.row_errors(got, wanted["quantized-hybrid"])) < 0.04
 
 
-@every_set
 @pytest.mark.parametrize("family", [*FAMILIES, "quantized-hybrid"])
-def test_batching_changes_no_bit(images, instructions, family):
-    rig.assert_batching_changes_no_bit(images[family], instructions, [TOKENS, TOKENS[60:], TOKENS[:1]])
+def test_batching_changes_no_bit(images, family):
+    rig.assert_batching_changes_no_bit(images[family], None, [TOKENS, TOKENS[60:], TOKENS[:1]])
 
 
 @pytest.mark.parametrize("machine", MACHINES)

@@ -91,8 +91,8 @@ class Program:
         self._tables = np.array(records, np.int64), np.array(patches, np.int64)
         self.native = tuple(number for table in self._tables for number in (table.ctypes.data, len(table)))
 
-    def set_counts(self, tokens: int, outputs: int, sequences: int) -> None:
-        self._counts[1:4] = tokens, outputs, sequences
+    def set_counts(self, tokens: int, outputs: int, sequences: int, adjusted: int = 0, scored: int = 0) -> None:
+        self._counts[1:6] = tokens, outputs, sequences, adjusted, scored
         for extent, total in self._sums.items():
             total.value = extent.size * -(-int(self._counts[_COUNTS.index(extent.by)]) // extent.per) + extent.plus
 

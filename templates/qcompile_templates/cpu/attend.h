@@ -39,6 +39,19 @@ typedef struct {
 } Softmax;
 _Static_assert(sizeof(Softmax) <= SOFTMAX_FLOATS * sizeof(float), "the plan leaves this much room for one");
 
+// The table has the pages from that of key `oldest` to that of key `length` - 1, and perhaps no others.
+typedef struct {
+    const int32_t *table;
+    int group, oldest, length;
+    int start, next;  // of this span, and of the one that this thread is likely to want next
+} Span;
+
+// Keys outside the table are replaced by the nearest one in it.
+INLINE i64 slot_of(Span span, int key) {
+    unsigned nearest = greater(smaller(key, span.length - 1), span.oldest);
+    return (i64)span.table[nearest / PAGE_TOKENS] * PAGE_TOKENS + nearest % PAGE_TOKENS;
+}
+
 INLINE int oldest_key(const Attend *a, i64 token) { return a->window ? greater(a->lengths[token] - a->window, 0) : 0; }
 
 // The start of a stream's first span that has a key from `oldest` on.
@@ -103,14 +116,17 @@ OUTLINE void soften(const Attend *a, Softmax *softmax, float scores[][SPAN], int
 #endif
     for (int q = 0; q < queries; q++, softmax++) {
         vf scaled[SPAN / LANES], peak = softmax->highest;
-        vu past_oldest = (vu)(lane_numbers() + (start - softmax->oldest));  // earlier keys wrap around
-        uint32_t seen = softmax->length - softmax->oldest;
         UNROLL for (int v = 0; v < SPAN / LANES; v++) {
             vf score = load(scores[q] + v * LANES);
-            score = multiply_add(score, scale, score - score);  // an overflowed key gives NaN, not a zero weight
-            scaled[v] = choose(past_oldest + v * LANES < seen, score, -__builtin_inff());
-            peak = larger(scaled[v], peak);
+            scaled[v] = multiply_add(score, scale, score - score);  // an overflowed key gives NaN, not a zero weight
         }
+        if (start < softmax->oldest || start + SPAN > softmax->length) {
+            vu past_oldest = (vu)(lane_numbers() + (start - softmax->oldest));  // earlier keys wrap around
+            uint32_t seen = softmax->length - softmax->oldest;
+            UNROLL for (int v = 0; v < SPAN / LANES; v++)
+                scaled[v] = choose(past_oldest + v * LANES < seen, scaled[v], -__builtin_inff());
+        }
+        UNROLL for (int v = 0; v < SPAN / LANES; v++) peak = larger(scaled[v], peak);
         float highest = largest_of(peak);
         vf rescale = exponential(softmax->highest - highest), totals = softmax->totals * rescale;
         UNROLL for (int v = 0; v < SPAN / LANES; v++) {
