@@ -6,10 +6,13 @@ from array import array
 import numpy as np
 
 from qrun._cache import Cache, Lease
+from qrun._choices import GIVEN, SCORED, Choices, Words, pack_choice
 from qrun._pages import PageTable
+from qrun._sampler import Sampler
 from qrun._step import SAMPLING, Step
 
 _pack_sampling = struct.Struct("<ffiI").pack  # one record of SAMPLING
+_GREEDY = _pack_sampling(0, 1, 0, 0)
 _INT32 = np.dtype(np.int32)
 _EXTRAS = ("window_slots", "window_page_starts", "window_pages", "seats", "long_ropes")
 
@@ -30,9 +33,14 @@ class Batch:
         self._sampling = bytearray()
         self._pages = array("i")
         self._extras = {} if cache.plain else {name: array("i") for name in _EXTRAS}
+        self._choices: Choices | None = None
 
     def __len__(self) -> int:
         return len(self._tokens)
+
+    @property
+    def outputs(self) -> int:
+        return len(self._output_rows)
 
     def add_token(self, token: int, position: int, table: PageTable) -> None:
         """Add a sequence that brings one token."""
@@ -69,14 +77,43 @@ class Batch:
         if cache.long_rope:
             extras["long_ropes"] += array("i", (length > cache.long_rope,)) * (stop - start)
 
+    def copy_seat(self, source: int, target: int) -> None:
+        """Copies happen in the order of these calls, before any token of the step runs."""
+        self._extras.setdefault("seat_copies", array("i")).extend((source, target))
+
     def sample_last(self, temperature: float, top_p: float, top_k: int, seed: int) -> None:
         self._output_rows.append(len(self._tokens) - 1)
         self._sampling += _pack_sampling(temperature, top_p, top_k, seed)
 
+    def sample_with(self, sampler: Sampler, seed: int, tokens: list[int], mask: Words | None = None) -> None:
+        """In place of `sample_last`. `tokens` is the sequence, perhaps without its last token.
+
+        A mask takes the place of the ban on stop ids. The sampler now relies on this step being run.
+        """
+        sampler.choose(self._next_choice(), tokens, self._lengths[-1], self._tokens[-1], mask)
+        self.sample_last(sampler.temperature, sampler.top_p, sampler.top_k, seed)
+
+    def score(self, first: int, following: list[int], listed: int) -> None:
+        """Add an output for each of the batch's tokens from `first` on, to score the token that follows it."""
+        if not following:
+            return
+        choices = self._next_choice()
+        choices.flags |= SCORED | GIVEN
+        for token in following:
+            choices.records += pack_choice(SCORED | GIVEN, 0, 0, 0, listed, token, 1, 0, 0, 0)
+        self._output_rows.extend(range(first, first + len(following)))
+        self._sampling += _GREEDY * len(following)
+
+    def _next_choice(self) -> Choices:
+        if self._choices is None:
+            self._choices = Choices()
+        self._choices.reach(len(self._output_rows))
+        return self._choices
+
     def output_all(self) -> None:
         """Ask for the logits of every token so far."""
         self._output_rows = array("i", range(len(self._tokens)))
-        self._sampling = bytearray(_pack_sampling(0, 1, 0, 0) * len(self._tokens))
+        self._sampling = bytearray(_GREEDY * len(self._tokens))
 
     def step(self) -> Step:
         view = np.frombuffer
@@ -90,6 +127,7 @@ class Batch:
             view(self._output_rows, _INT32),
             view(self._sampling, SAMPLING),
             view(self._pages, _INT32),
+            choices=self._choices and self._next_choice(),
             **{name: view(values, _INT32) for name, values in self._extras.items()},
         )
 

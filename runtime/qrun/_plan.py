@@ -5,8 +5,19 @@ from typing import Literal, NamedTuple
 
 # Sizes of the step at hand. A GPU splits it at `Plan.short_limit` tokens to a sequence. Attention has the short
 # sequences' tokens, and runs of up to `Plan.tile_tokens` from the long ones. Recurrent layers have a span for each
-# sequence, and the long ones' chunks.
-Count = Literal["tokens", "outputs", "sequences", "short_tokens", "tiles", "short_spans", "long_spans", "chunks"]
+# sequence, and the long ones' chunks. "adjusted" and "scored" are "outputs" if the step's Choices ask for that, or 0.
+Count = Literal[
+    "tokens",
+    "outputs",
+    "sequences",
+    "adjusted",
+    "scored",
+    "short_tokens",
+    "tiles",
+    "short_spans",
+    "long_spans",
+    "chunks",
+]
 
 # The self-test imposes its reference's experts, so that a near-tie cannot fail it. While the int32 in buffer REPLAYING
 # is not zero, a token at position p uses row p of buffer REPLAY. There each router in turn has `chosen` int32 experts
@@ -65,7 +76,7 @@ class Kernel(NamedTuple):
 
 
 class Buffer(NamedTuple):
-    """Zeroed at start. Buffers "logits" (float32) and "sampled" (int32) hold a step's results."""
+    """Zeroed at start. Buffers "logits" (float32), "sampled" (int32) and "scores" hold a step's results."""
 
     row_bytes: int
     rows: Literal["tokens", "outputs"] | int

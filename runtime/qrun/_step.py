@@ -6,6 +6,9 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from qrun._choices import Choices
+from qrun._request import Logprobs
+
 Indices = NDArray[np.int32]
 
 # How to choose one token. Temperature 0 takes the best logit, and the lowest id among equals. Otherwise the
@@ -40,6 +43,9 @@ class Step:
     window_pages: Indices = field(default_factory=_unused)
     seats: Indices = field(default_factory=_unused)  # [sequences]: which recurrent state is each one's
     long_ropes: Indices = field(default_factory=_unused)  # [tokens]: 1 where the sequence takes the long rope
+    # Pairs of (from, to). Before the step runs, each recurrent layer's seats are copied so, one pair after another.
+    seat_copies: Indices = field(default_factory=_unused)
+    choices: Choices | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,8 @@ class Limits:
     context: int  # of one sequence
     memory_fraction: float = 0.9  # of a GPU's memory
     threads: int | None = None  # on the CPU; None is every core that the process may use
+    cache_bytes: int | None = None  # the most for the caches and seats together
+    prefix_caching: bool = False  # if set, a device may have more seats than sequences, for snapshots
 
 
 class Device(Protocol):
@@ -66,8 +74,11 @@ class Device(Protocol):
     def collect(self) -> Indices:
         """Wait for the oldest step in flight, and return the tokens that it sampled."""
 
+    def logprobs(self) -> list[Logprobs | None]:
+        """For each output of the step just collected, or empty if it scored none. Call it before the next `submit`."""
+
     def logits(self, outputs: int) -> NDArray[np.float32]:
-        """A copy of the last step's logits, [outputs, vocabulary]. No step may be in flight."""
+        """A copy of the last step's logits, [outputs, vocabulary], as adjusted. No step may be in flight."""
 
     def write(self, buffer: str, values: Indices) -> None:
         """Overwrite the start of a buffer. No step may be in flight."""

@@ -49,6 +49,9 @@ class EmulatedDriver:
     def download(self, data, address):
         data.reshape(-1).view(np.uint8)[:] = self._bytes_from(address)[: data.nbytes]
 
+    def copy(self, target, source, size):
+        self._bytes_from(target)[:size] = self._bytes_from(source)[:size]
+
     def load(self, folder, kernel):
         return self._sources[kernel.file]
 

@@ -12,12 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qrun._artifact import Image
-from qrun._devices.cpu_checks import check_indices
+from qrun._choices import CHOICE, SCORES, Choices, mask_words, read_scores
+from qrun._devices.cpu_checks import check_choices, check_indices
 from qrun._devices.cpu_host import available_memory, usable_cores
 from qrun._devices.cpu_pool import Pool, Program, instruction_sets, open_library, reserve
 from qrun._errors import RunError
 from qrun._pages import divide_memory
 from qrun._plan import Argument, Plan
+from qrun._request import Logprobs
 from qrun._step import SAMPLING, Indices, Limits, Step
 
 MOST_THREADS = 1024
@@ -60,6 +62,7 @@ class CpuDevice:
         }
         self._inputs = {name: np.zeros(size, np.int32) for name, size in _input_sizes(plan, limits).items()}
         self._inputs["sampling"] = np.zeros(limits.outputs, SAMPLING)
+        self._choices = np.zeros(limits.outputs, CHOICE)
 
         @cache
         def kernel(name: str) -> int:
@@ -78,13 +81,14 @@ class CpuDevice:
                 case "state":
                     return states[int(argument.value)].ctypes.data
                 case "input":
-                    return self._inputs[argument.name].ctypes.data
+                    return (self._inputs | {"choices": self._choices})[argument.name].ctypes.data
             raise RunError(f"This qrun cannot pass a {argument.kind} on the CPU. Upgrade it.")
 
         self._program = Program(plan.programs["text"], kernel, address)
         self._caches, self._states = caches, states
         self._latest = self._buffers["sampled"].view(np.int32)
-        self._sampled: deque[Indices] = deque()
+        self._results: deque[tuple[Indices, list[Logprobs | None]]] = deque()
+        self._logprobs: list[Logprobs | None] = []
         self._running = threading.Lock()  # `close` must not unmap memory under a step
         self._pool = Pool(pool_library, threads)
         self._stop = weakref.finalize(self, self._pool.stop)
@@ -99,12 +103,20 @@ class CpuDevice:
                 values = getattr(step, name)
                 array[: len(values)] = values
             outputs = len(step.output_rows)
-            self._program.set_counts(len(step.tokens), outputs, len(step.starts) - 1)
+            adjusted, scored = self._place(step.choices, outputs) if step.choices else (0, 0)
+            if len(step.seat_copies):
+                self._copy_seats(step.seat_copies)
+            self._program.set_counts(len(step.tokens), outputs, len(step.starts) - 1, adjusted, scored)
             self._pool.run(self._program)
-            self._sampled.append(self._latest[:outputs].copy())
+            logprobs = read_scores(np.frombuffer(self._buffers["scores"], SCORES, scored)) if scored else []
+            self._results.append((self._latest[:outputs].copy(), logprobs))
 
     def collect(self) -> Indices:
-        return self._sampled.popleft()
+        sampled, self._logprobs = self._results.popleft()
+        return sampled
+
+    def logprobs(self) -> list[Logprobs | None]:
+        return self._logprobs
 
     def logits(self, outputs: int) -> NDArray[np.float32]:
         pitch = self._plan.logits_pitch
@@ -125,11 +137,28 @@ class CpuDevice:
             self._states.clear()
             self._buffers.clear()
 
+    def _place(self, choices: Choices, outputs: int) -> tuple[int, int]:
+        """Put a step's Choices where the kernels look, and return their counts."""
+        pitch, words = self._plan.logits_pitch, mask_words(self._plan.vocabulary)
+        self._choices[:outputs] = np.frombuffer(choices.records, CHOICE)
+        if choices.masks:
+            np.concatenate(choices.masks, out=self._buffers["masks"].view(np.uint32)[: len(choices.masks) * words])
+        for recount in choices.recounts:
+            recount.write(self._buffers["tallies"].view(np.uint32)[2 * pitch * recount.row :], pitch)
+        return choices.counts(outputs)
+
+    def _copy_seats(self, pairs: Indices) -> None:
+        for source, target in pairs.reshape(-1, 2).tolist():
+            for state, size in zip(self._states, self._plan.state_bytes, strict=True):
+                state[target * size : (target + 1) * size] = state[source * size : (source + 1) * size]
+
     def _check(self, step: Step) -> None:
         for name, array in self._inputs.items():
             if (size := len(getattr(step, name))) > len(array):
                 raise RunError(f"A step has {size} {name}, and the device has room for {len(array)}.")
         check_indices(step, self._plan, self._shares)
+        if step.choices:
+            check_choices(step.choices, len(step.output_rows), len(self._choices), self._plan.vocabulary)
 
 
 def _input_sizes(plan: Plan, limits: Limits) -> dict[str, int]:

@@ -5,9 +5,13 @@ On the few values of a decode step, lists are quicker than NumPy.
 
 from itertools import pairwise
 
+import numpy as np
+
+from qrun._choices import CHOICE, COUNTS, GIVEN, MASKED, Choices
 from qrun._errors import RunError
 from qrun._pages import Shares
 from qrun._plan import CacheGroup, Plan
+from qrun._request import MOST_LOGPROBS
 from qrun._step import Indices, Step
 
 
@@ -28,8 +32,24 @@ def check_indices(step: Step, plan: Plan, shares: Shares) -> None:
             raise RunError(f"A step's starts do not rise from 0 to {tokens}.")
         _one_each("seats", step.seats, len(starts) - 1)
         _within("seat", seats, shares.seats)
+        _within("copied seat", step.seat_copies.tolist(), shares.seats)
         if len(set(seats)) < len(seats):
             raise RunError("A step gives two sequences one seat.")
+
+
+def check_choices(choices: Choices, outputs: int, tallies: int, vocabulary: int) -> None:
+    records = np.frombuffer(choices.records, CHOICE).tolist()
+    if len(records) != outputs:
+        raise RunError(f"A step has {len(records)} choices, and needs {outputs}.")
+    flags, rows, lasts, masks, listed, given, *_ = zip(*records, strict=True)
+
+    def flagged(flag: int, values: tuple[int, ...]) -> list[int]:
+        return [value for value, has in zip(values, flags, strict=True) if has & flag]
+
+    _within("tally", [*rows, *(recount.row for recount in choices.recounts)], tallies)
+    _within("counted or scored token", flagged(COUNTS, lasts) + flagged(GIVEN, given), vocabulary)
+    _within("mask", flagged(MASKED, masks), len(choices.masks))
+    _within("number of logprobs", list(listed), MOST_LOGPROBS + 1)
 
 
 def _check_tables(

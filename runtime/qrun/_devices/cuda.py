@@ -9,12 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qrun._artifact import Image
+from qrun._choices import CHOICE, SCORES, read_scores
 from qrun._devices import cuda_spans
+from qrun._devices.cuda_choices import Staging
 from qrun._devices.cuda_driver import Bytes, Driver, Handle
 from qrun._devices.cuda_memory import Memory
 from qrun._devices.cuda_program import Program
 from qrun._errors import RunError
 from qrun._plan import Plan
+from qrun._request import Logprobs
 from qrun._step import Indices, Limits, Step
 
 
@@ -24,8 +27,11 @@ class _Flight:
 
     inputs: Bytes
     sampled: Indices
+    scores: NDArray[np.void]
+    staging: Staging
     done: Handle
     outputs: int = 0
+    scored: int = 0
 
 
 class CudaDevice:
@@ -51,6 +57,8 @@ class CudaDevice:
                 _Flight(
                     driver.allocate_pinned(input_bytes),
                     driver.allocate_pinned(4 * limits.outputs).view(np.int32),
+                    driver.allocate_pinned(SCORES.itemsize * limits.outputs).view(SCORES),
+                    Staging(driver, plan, self._memory),
                     driver.event(),
                 )
                 for _ in range(2)
@@ -64,10 +72,14 @@ class CudaDevice:
         driver, flight = self._driver, self._idle.popleft()
         short_rows, tiles = _divide_attention(step, self._plan)
         flight.outputs = len(step.output_rows)
+        choices = step.choices
+        adjusted, flight.scored = choices.counts(flight.outputs) if choices else (0, 0)
         counts = {
             "tokens": len(step.tokens),
             "outputs": flight.outputs,
             "sequences": len(step.starts) - 1,
+            "adjusted": adjusted,
+            "scored": flight.scored,
             "short_tokens": len(short_rows),
             "tiles": len(tiles),
         }
@@ -83,6 +95,8 @@ class CudaDevice:
             "short_rows": short_rows,
             "tiles": tiles,
         }
+        if choices and choices.flags:
+            arrays["choices"] = np.frombuffer(choices.records, np.uint8)
         for name in self._extras:
             arrays[name] = getattr(step, name)
         if self._plan.state_bytes:
@@ -101,10 +115,16 @@ class CudaDevice:
         addresses["window_pages"] = addresses["pages"]
 
         driver.enter()
+        if choices:
+            flight.staging.upload(choices)
+        if len(step.seat_copies):
+            self._copy_seats(step.seat_copies)
         driver.upload(self._inputs, flight.inputs[:used])
         self._program.run(counts, addresses)
         if flight.outputs:
             driver.download(flight.sampled[: flight.outputs], self._memory.buffers["sampled"])
+        if flight.scored:
+            driver.download(flight.scores[: flight.scored], self._memory.buffers["scores"])
         driver.record(flight.done)
         self._in_flight.append(flight)
 
@@ -113,6 +133,10 @@ class CudaDevice:
         self._idle.append(flight)
         self._driver.wait(flight.done)
         return flight.sampled[: flight.outputs].copy()
+
+    def logprobs(self) -> list[Logprobs | None]:
+        flight = self._idle[-1]
+        return read_scores(flight.scores[: flight.scored]) if flight.scored else []
 
     def logits(self, outputs: int) -> NDArray[np.float32]:
         rows = np.empty((outputs, self._plan.logits_pitch), np.float32)
@@ -141,13 +165,20 @@ class CudaDevice:
         self._program.close()
         self._driver.close()
 
+    def _copy_seats(self, pairs: Indices) -> None:
+        for source, target in pairs.reshape(-1, 2).tolist():
+            if source != target:
+                for state, size in zip(self._memory.states, self._plan.state_bytes, strict=True):
+                    self._driver.copy(state + target * size, state + source * size, size)
+
 
 def _input_bytes(plan: Plan, limits: Limits) -> int:
     """Room for the largest step. Each array may need 16 bytes more for alignment."""
     sequences = min(limits.sequences, limits.tokens)
     tables = sum(sequences * -(-limits.context // group.page_tokens) for group in plan.caches.values())
     spans = 4 * (2 * sequences + limits.tokens) if plan.state_bytes else 0
-    return 4 * (11 * limits.tokens + 5 * limits.outputs + 2 * sequences + spans + tables) + 512
+    words = 11 * limits.tokens + 5 * limits.outputs + 2 * sequences + spans + tables
+    return 4 * words + CHOICE.itemsize * limits.outputs + 512
 
 
 def _divide_attention(step: Step, plan: Plan) -> tuple[Indices, Indices]:

@@ -84,6 +84,9 @@ class Driver:
     def download(self, data: NDArray[Any], address: int) -> None:
         self._call("cuMemcpyDtoHAsync", data.ctypes.data, address, data.nbytes, self._stream)
 
+    def copy(self, target: int, source: int, size: int) -> None:
+        self._call("cuMemcpyDtoDAsync", target, source, size, self._stream)
+
     def load(self, folder: Path, kernel: Kernel) -> Handle:
         module = self._create("cuModuleLoadData", "cuModuleUnload", (folder / kernel.file).read_bytes())
         function = self._call("cuModuleGetFunction", module, kernel.symbol.encode())
