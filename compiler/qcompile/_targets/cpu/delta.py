@@ -5,7 +5,7 @@ import numpy as np
 from qcompile._errors import CompileError
 from qcompile._graph import DeltaRule, Vector
 from qcompile._stages import DeltaStage
-from qcompile._targets.cpu.program import Program, pitch, step_input
+from qcompile._targets.cpu.program import Parameter, Program, pitch, step_input
 from qcompile_kernels.cpu.layout import round_up
 from qcompile_kernels.cpu.library import DELTA_COLUMNS, MOST_TAPS
 from qrun._plan import Argument, Buffer, Extent
@@ -20,7 +20,7 @@ def recur(program: Program, stage: DeltaStage) -> None:
     channels = 2 * rule.key_heads * key_pitch + rule.value_heads * value_pitch
     mixed_pitch = channels + 2 * head_pitch
     seat_bytes = 4 * (channels * (taps - 1) + rule.value_heads * rule.key_size * value_pitch)
-    arguments = (
+    arguments: tuple[Parameter, ...] = (
         program.edge(stage.output),
         program.buffer(f"convolved.{mixed_pitch}", Buffer(4 * mixed_pitch, "tokens")),
         program.edge(stage.source),
