@@ -268,9 +268,8 @@ def test_stop_strings_that_are_not_applied_get_a_note(folder):
 
 def test_generation_defaults(folder):
     assert load(folder).text.generation == {}
-    edit_json(folder / "generation_config.json", temperature=0.7, top_p=0.8, top_k=20, repetition_penalty=1.05)
+    edit_json(folder / "generation_config.json", temperature=0.7, top_p=0.8, top_k=20)
     assert load(folder).text.generation == {"temperature": 0.7, "top_p": 0.8, "top_k": 20}
-    assert "repetition_penalty" in load(folder).notes[0]
     edit_json(folder / "generation_config.json", do_sample=False, top_k=-1)
     assert load(folder).text.generation == {"temperature": 0, "top_p": 0.8}
     edit_json(folder / "generation_config.json", top_p=3)

@@ -185,6 +185,8 @@ def test_messages_as_clients_send_them_equal_their_plain_form(make_codec):
         ({"default": "{{ messages[0].content + 1 }}"}, "refused these messages"),
         ({"default": "{{ messages.__class__.__mro__ }}"}, "unsafe"),
         ({"default": "{{ messages.pop() }}"}, "unsafe"),
+        ({"default": "{{ dict.clear(messages[0]) }}"}, "no attribute 'clear'"),
+        ({"default": "{% set n = namespace(a=dict.fromkeys('b')) %}{% set n.__html__ = 1 %}"}, "unsafe"),
     ],
 )
 def test_a_missing_faulty_or_prying_template_is_a_clear_error(make_codec, templates, message):

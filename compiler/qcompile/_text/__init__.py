@@ -15,6 +15,8 @@ END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<\uff5cend\
 # gpt-oss replies in several messages, each closed by <|end|>. Only these end its turn.
 HARMONY_ENDS = ("<|return|>", "<|call|>")
 HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
+SAMPLING_RANGES = {"temperature": (0, 1e6), "top_p": (0, 1), "top_k": (-1, 1 << 31), "min_p": (0, 1)}
+SAMPLING_RANGES |= {"repetition_penalty": (0.01, 100), "presence_penalty": (-2, 2), "frequency_penalty": (-2, 2)}
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,9 @@ def encodable(strings: dict[str, str], origin: str) -> dict[str, str]:
 
 
 def sampling_defaults(values: Mapping[str, Any], origin: str) -> dict[str, float]:
-    """Those of temperature, top_p and top_k that are set. A top_k below 1 means no limit, and is left out."""
+    """Those that are set. A top_k below 1 means no limit, and is left out."""
     defaults = {}
-    for key, least, most in (("temperature", 0, 1e6), ("top_p", 0, 1), ("top_k", -1, 1 << 31)):
+    for key, (least, most) in SAMPLING_RANGES.items():
         if (value := values.get(key)) is None:
             continue
         if type(value) not in (int, float) or not least <= value <= most:

@@ -19,12 +19,13 @@ from qcompile._text import (
     turn_ends,
     with_visible_markers,
 )
+from qcompile._text.replies import with_formats
 from qrun._artifact import TextSettings
 
 OPTIONS, SPECIAL, GENERATION = "tokenizer_config.json", "special_tokens_map.json", "generation_config.json"
 # Generation settings that would change a reply and are not carried over, and the value at which each does nothing.
-UNAPPLIED = {"repetition_penalty": 1, "min_p": 0, "no_repeat_ngram_size": 0, "num_beams": 1, "suppress_tokens": []}
-UNAPPLIED |= {"presence_penalty": 0, "frequency_penalty": 0, "typical_p": 1, "stop_strings": [], "bad_words_ids": []}
+UNAPPLIED = {"no_repeat_ngram_size": 0, "num_beams": 1, "suppress_tokens": []}
+UNAPPLIED |= {"typical_p": 1, "stop_strings": [], "bad_words_ids": []}
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def read(source: Path, model: Companions, config: Settings, vocabulary: int, tem
         prefix, text = _prefix(loaded, options, special), with_visible_markers(made.to_str(), added)
     if any(token >= vocabulary for token in prefix):
         raise CompileError(f"{path}: the embedding has no row for the BOS token. Use this model's own tokenizer.")
-    return Text(text, TextSettings(chat, special, prefix, stop_ids, defaults), notes)
+    return with_formats(Text(text, TextSettings(chat, special, prefix, stop_ids, defaults), notes))
 
 
 def _side_file(path: Path) -> Settings:

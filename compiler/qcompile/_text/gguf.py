@@ -19,6 +19,7 @@ from qcompile._text import (
 )
 from qcompile._text.folder import Companions
 from qcompile._text.pieces import BYTE, CONTROL, NORMAL, UNUSED
+from qcompile._text.replies import with_formats
 from qcompile._text.splitters import SPLITTERS, Splitter
 from qrun._artifact import TextSettings
 
@@ -69,7 +70,7 @@ def read(metadata: Settings, vocabulary: int, template: str | None = None) -> Te
         stop_ids=sorted(stops),
         generation=sampling_defaults(_sampling(metadata), metadata.origin),
     )
-    return Text(with_visible_markers(tokenizer, tokens), settings, [])
+    return with_formats(Text(with_visible_markers(tokenizer, tokens), settings, []))
 
 
 def companions(metadata: Settings) -> Companions:
@@ -95,7 +96,9 @@ def _special_ids(metadata: Settings, count: int) -> dict[str, int]:
 
 
 def _sampling(metadata: Settings) -> dict[str, Any]:
-    names = {"temperature": "temp", "top_p": "top_p", "top_k": "top_k"}
+    names = {"temperature": "temp", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
+    if metadata.values.get("general.sampling.penalty_last_n") != 0:  # which switches the penalty off
+        names["repetition_penalty"] = "penalty_repeat"
     return {key: metadata.values.get(f"general.sampling.{name}") for key, name in names.items()}
 
 

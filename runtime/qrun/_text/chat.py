@@ -24,7 +24,7 @@ class Chat:
     _codec: Codec
 
     def reply(self, stops: Sequence[str] = ()) -> ChatReply:
-        continues = self.prompt if self.expected.start == "continuing" else ()
+        continues = self.prompt if self.expected.start in ("continuing", "continuing_thought") else ()
         return ChatReply(self._codec, self.expected, continues, stops)
 
 
@@ -62,7 +62,7 @@ def read_chat(
     expected = Expected(
         reasoning,
         TOOL_FORMATS[settings.tool_format] if settings.tool_format and offered.callable else None,
-        offered,
+        offered._replace(limited=True) if constraint else offered,
         _start(text, reasoning, checked[-1]["content"] if continues else None),
         constraint is not None,
         {call["id"] for message in checked for call in message.get("tool_calls", ()) if "id" in call},
@@ -84,8 +84,10 @@ def _start(prompt: str, reasoning: ReasoningFormat | None, continued: str | None
     if reasoning:
         opener, closer = reasoning.markers
         tail = prompt[-_TAIL:].rstrip()
-        if tail.endswith(opener) or (continued and continued.lstrip().startswith(opener) and closer not in continued):
+        if tail.endswith(opener):
             return "thinking"
+        if continued and continued.lstrip().startswith(opener) and closer not in continued:
+            return "continuing_thought"
         if tail.endswith(closer) and not continued:
             return "answer"
     return "continuing" if continued else "fresh"

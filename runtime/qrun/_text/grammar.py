@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from qrun._options import BadValue
 from qrun._text import formats, schemas
-from qrun._text.formats import CHANNEL, CONSTRAIN, END, MESSAGE, START, ToolFormat
+from qrun._text.formats import CHANNEL, CONSTRAIN, END, MESSAGE, START, ReasoningFormat, ToolFormat
 from qrun._text.parser import Expected
 from qrun._text.schemas import Schema
 from qrun._text.tools import Tool
@@ -62,7 +62,7 @@ def text_grammar(constraint: Constraint | None) -> str | None:
 def chat_grammar(tokens: Mapping[str, int], expected: Expected, constraint: Constraint | None) -> str | None:
     """`tokens` are the markers that the tokenizer has as one token."""
     tools = list(expected.tools.callable.values())
-    if constraint is None and not expected.tools.limited:
+    if constraint is None and not (tools and expected.tools.limited):
         return None
     size = constraint.size if constraint else 0
     for tool in tools:
@@ -154,19 +154,22 @@ class _Writer:
 
     def reply(self, constraint: Constraint | None, tools: list[Tool]) -> str:
         expected, form = self._expected, self._expected.form
-        answer = self._rule(constraint.rule) if constraint and not (tools and expected.tools.required) else ""
+        answer = ""
+        if constraint and not (tools and expected.tools.required):
+            # As one terminal, the choices are the lexer's work, and it takes any number of them.
+            answer = self._terminal(constraint.rule) if constraint.field == "choice" else self._rule(constraint.rule)
         if expected.harmony:
             body = self._channels(answer, tools)
         else:
             body = self._tagged(form, answer, tools) if form and tools else answer
-            if expected.reasoning and expected.start in ("fresh", "thinking"):
-                body = self._after_thought(*expected.reasoning.markers, body)
+            if expected.reasoning and expected.start not in ("answer", "continuing"):
+                body = self._after_thought(expected.reasoning, body)
         return "\n".join([f"start: {body}", *self._lines])
 
-    def _after_thought(self, opener: str, closer: str, body: str) -> str:
-        body = self._rule(body)
+    def _after_thought(self, reasoning: ReasoningFormat, body: str) -> str:
+        (opener, closer), body = reasoning.markers, self._rule(body)
         thought = rf"{self._text_then(closer)} /\n{{1,2}}/? {body}"
-        if self._expected.start == "thinking":
+        if self._expected.start != "fresh":
             return thought
         return f"{self._spell(opener)} {thought} | {body}"
 
@@ -175,9 +178,11 @@ class _Writer:
             # As whole schemas, because the lexer could not tell literal text from the start of a JSON answer.
             calls = _either(self._rule(_json(self._call_object(tool))) for tool in tools)
             triggered = f"{self._spell(form.trigger)}? {calls}" if form.trigger in self._tokens else calls
-            prose = rf'{self._without(form.trigger)} & ~/\s*\{{\s*"(name|type|id|parameters|arguments)"(?s:.*)/'
-            others = [] if self._expected.tools.required else [answer or self._terminal(prose)]
-            return _either([triggered, *others])
+            if self._expected.tools.required or answer:
+                return _either(filter(None, [triggered, answer]))
+            prose = self._terminal(rf"{self._without(form.trigger)} & ~/\s*\{{(?s:.*)/")
+            no_call = {"type": "object", "properties": {"parameters": False, "arguments": False}}
+            return _either([triggered, prose, self._rule(_json(no_call))])
         call = self._rule(_either(self._call(form, tool) for tool in tools))
         more = f"({self._spell(form.between or '')} {call})*" if self._expected.tools.parallel else ""
         calls = self._rule(f"{self._spell(form.opening)} {call} {more} {self._spell(form.closing)}")
@@ -219,7 +224,8 @@ class _Writer:
             raise BadValue(f"{tool.field} must describe an object.", tool.field)
         listed, required = schema.get("properties"), schema.get("required", [])
         plain = schema.keys() <= _OBJECT_KEYWORDS | schemas.ANNOTATIONS
-        if plain and isinstance(listed, Mapping) and isinstance(required, list) and all(map(_among(listed), required)):
+        plain &= isinstance(required, list) and isinstance(listed, Mapping) and set(map(str, required)) <= set(listed)
+        if plain:
             schema.setdefault("additionalProperties", False)
         return schema
 
@@ -274,8 +280,4 @@ class _Writer:
 
     def _terminal(self, body: str) -> str:
         self._lines.append(f"T{len(self._lines)}: {body}")
-        return f"T{len(self._lines) - 1}?"
-
-
-def _among(names: Mapping[str, Any]) -> Any:
-    return lambda name: isinstance(name, str) and name in names
+        return f"T{len(self._lines) - 1}"

@@ -12,7 +12,7 @@ _SCHEMA = {"type": "object", "properties": {"probe_key": {"type": "string", "des
 _TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "A tool.", "parameters": _SCHEMA}}
 _QUESTION = {"role": "user", "content": "probe_question"}
 _ANSWER = {"role": "assistant", "content": "probe_answer"}
-_THOUGHT = {"reasoning_content": "probe_thought", "thinking": "probe_thought"}
+_THOUGHT: dict[str, Any] = {"reasoning_content": "probe_thought", "thinking": "probe_thought"}
 
 
 class Habits:

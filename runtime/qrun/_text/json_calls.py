@@ -104,7 +104,7 @@ class CallReader:
                 break
         closed = yield from text.accept("}")
         if not started:
-            if not (name and closed):
+            if not (name and closed) or (bare and self.tools.limited):  # the grammar allowed that as an answer
                 return False
             self.output.call(name)
             self.output.argue(_unquoted("".join(early)))

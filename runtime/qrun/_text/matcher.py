@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from qrun._text.codec import Codec
 
 _SPECIAL = b"\xff"  # llguidance's prefix for a token that matches no text
+_WIDEST_ROW = 10_000  # of its parser; the default is too few for as many optional properties as a schema may have
 
 
 class GrammarFailed(BadValue):
@@ -79,7 +80,8 @@ class Grammars:
         from llguidance import LLMatcher, LLParserLimits
 
         self.prepare()
-        inner = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        limits = LLParserLimits(max_items_in_row=_WIDEST_ROW, verbose_errors=False)
+        inner = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         ends, own = ([t for t in ids if t < self._width] for ids in (stop_ids, self._codec.settings.stop_ids))
         return Matcher(inner, self._width, ends, ends or own or [0])
 

@@ -56,6 +56,9 @@ class Output:
     def argue(self, text: str) -> None:
         self._add("arguments", self.calls[-1][2], text, len(self.calls) - 1)
 
+    def whole_calls(self) -> list[ToolCall]:
+        return [ToolCall(call_id, name, "".join(pieces)) for call_id, name, pieces in self.calls]
+
     def take(self) -> list[Delta]:
         fresh, self._fresh = self._fresh, []
         return fresh

@@ -18,8 +18,8 @@ _READERS = {"json": CallReader, "xml": XmlReader, "mistral": MistralReader, "dee
 _RECIPIENT = re.compile(rf"to=(?:functions\.)?({NAME_CHARACTERS.pattern})")
 _HEADER_WORDS = re.compile(r"[\w.:/@= -]*")
 
-# Where the prompt leaves the model: free to reason, inside its reasoning, just past it, or inside its answer.
-Start = Literal["fresh", "thinking", "answer", "continuing"]
+# Where the prompt leaves the model: free to reason, at the start of its reasoning or within it, or likewise its answer.
+Start = Literal["fresh", "thinking", "continuing_thought", "answer", "continuing"]
 
 
 class Expected(NamedTuple):
@@ -40,7 +40,7 @@ class Expected(NamedTuple):
 class Parser:
     def __init__(self, expected: Expected) -> None:
         self.output = Output(expected.form is not None and expected.form.syntax == "mistral", expected.used_ids)
-        self.thinking = expected.start == "thinking"
+        self.thinking = expected.start in ("thinking", "continuing_thought")
         self.over = False  # before the text's end, if the reply has its one call
         self._expected = expected
         self._text = Scanner()
@@ -65,12 +65,13 @@ class Parser:
         if reasoning is None or start in ("answer", "continuing"):
             return ""
         opener, closer = reasoning.markers
-        space = yield from text.run(NEWLINES if start == "thinking" else SPACE)
-        opened = yield from text.accept(opener)  # which a model may repeat after the prompt's
-        if start == "fresh" and not opened:
-            return space
-        self.thinking = True
-        yield from text.run(NEWLINES)
+        if start != "continuing_thought":
+            space = yield from text.run(NEWLINES if start == "thinking" else SPACE)
+            opened = yield from text.accept(opener)  # which a model may repeat after the prompt's
+            if start == "fresh" and not opened:
+                return space
+            self.thinking = True
+            yield from text.run(NEWLINES)
         yield from text.until(("\n" + closer, closer), self.output.think)
         self.thinking = False
         yield from text.run(NEWLINES)
@@ -89,7 +90,7 @@ class Parser:
             yield from text.run()
         first = yield from text.peek()
         # Under a grammar, calls come without the trigger only where the format has them so.
-        bare = form.bare if form.bare == "{" or not (expected.tools.limited or expected.verbatim) else ""
+        bare = form.bare if form.bare == "{" or not expected.tools.limited else ""
         if (yield from text.accept(form.trigger)):
             yield from self._calls(reader, False)
         elif bare and first == bare and expected.start != "continuing":

@@ -21,6 +21,7 @@ class Pieces:
         self.added: dict[str, int] = {token.content: index for index, token in added.items()}
         self._special = {index: token.content.encode() for index, token in added.items() if token.special}
         self._alphabet = _byte_alphabet() if self._decode(["a", "Ġb"]) == "a b" else {}
+        self._letters = frozenset(self._alphabet)
         self._has_byte_tokens = self._decode(["<0x41>"]) == "A"
         self._known: dict[int, bytes] = {}
 
@@ -48,6 +49,6 @@ class Pieces:
             return b""
         if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(spelling)):
             return bytes.fromhex(match[1])
-        if all(character in self._alphabet for character in spelling):
-            return bytes(self._alphabet[character] for character in spelling)
+        if self._letters.issuperset(spelling):
+            return bytes(map(self._alphabet.__getitem__, spelling))
         return str(self._decode(["a", spelling])).removeprefix("a").encode()

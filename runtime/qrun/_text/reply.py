@@ -1,12 +1,17 @@
 """Turn a reply's tokens into text as they come, at a constant cost for each."""
 
+from __future__ import annotations
+
 import codecs
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from qrun._options import BadValue
 from qrun._request import Finish
 from qrun._text.codec import Codec
-from qrun._text.parser import Delta, Expected, Parser, ToolCall
+
+if TYPE_CHECKING:
+    from qrun._text.parser import Delta, Expected, ToolCall
 
 MOST_STOPS = 64
 LONGEST_STOP = 1024
@@ -64,6 +69,8 @@ class ChatReply:
     """A reply in its parts. Stop strings apply to the model's text as it is, markers and all."""
 
     def __init__(self, codec: Codec, expected: Expected, continues: Sequence[int], stops: Sequence[str]) -> None:
+        from qrun._text.parser import Parser  # which plain replies need not wait for
+
         self.reasoning_tokens = 0
         self.finish: Finish | None = None
         self._parser = Parser(expected)
@@ -99,7 +106,7 @@ class ChatReply:
 
     @property
     def calls(self) -> list[ToolCall]:
-        return [ToolCall(call_id, name, "".join(pieces)) for call_id, name, pieces in self._parser.output.calls]
+        return self._parser.output.whole_calls()
 
 
 def _partial_match(text: str, stop: str) -> int:

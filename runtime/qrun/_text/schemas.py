@@ -10,14 +10,16 @@ from qrun._options import BadValue
 
 MOST_BYTES = 128 * 1024  # of all the schemas in one grammar
 DEEPEST = 64
-# llguidance recurses through references and along an object's properties, and overflowing its stack ends the process.
+# llguidance recurses through references, and overflowing its stack would end the process.
 MOST_REFERENCE_DEPTH = 2000
-MOST_PROPERTIES = 500
+# Its time grows faster than these lists do.
+MOST_ENTRIES = {"properties": 500, "required": 500, "prefixItems": 500, "items": 500, "patternProperties": 32}
 
 Schema = Mapping[str, Any]
 _MOST_BRANCHES = 64
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _ANY = frozenset([*_TYPES.values(), "null"])
+_FEW_VALUES: dict[str, list[Any]] = {"null": [None], "boolean": [True, False]}
 _DATA = ("const", "enum", "default", "examples")
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 ANNOTATIONS = frozenset(
@@ -60,9 +62,9 @@ def _check_keywords(schema: Schema, field: str) -> None:
         raise BadValue(
             f"{field} has the $ref {reprlib.repr(target)}, but nothing is fetched. Put that schema under $defs.", field
         )
-    for key in ("properties", "required", "prefixItems", "items"):
-        if isinstance(entries := schema.get(key), Mapping | list) and len(entries) > MOST_PROPERTIES:
-            raise BadValue(f"{field} has more than {MOST_PROPERTIES} entries in one {key!r}. Simplify it.", field)
+    for key, most in MOST_ENTRIES.items():
+        if isinstance(entries := schema.get(key), Mapping | list) and len(entries) > most:
+            raise BadValue(f"{field} has more than {most} entries in one {key!r}. Simplify it.", field)
 
 
 def resolved(schema: object, root: Schema) -> Schema:
@@ -139,7 +141,7 @@ def is_free_text(schema: Schema) -> bool:
 
 def choices(schema: Schema) -> list[str]:
     """The few values that it allows, as bare text, if that is all it allows."""
-    values = _constants(schema) or {"null": [None], "boolean": [True, False]}.get(str(schema.get("type")), [])
+    values = _constants(schema) or _FEW_VALUES.get(str(schema.get("type")), [])
     if not all(value is None or isinstance(value, str | bool) for value in values):
         return []
     spellings = ((value,) if isinstance(value, str) else (json.dumps(value), str(value)) for value in values)

@@ -6,9 +6,11 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from qrun._options import BadValue
 
@@ -20,6 +22,7 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         environment.globals |= {"raise_exception": _refuse, "strftime_now": _now}
+        environment.globals |= {"dict": _Dict(), "namespace": _Namespace}
         try:
             self._template = environment.from_string(source)
         except (TemplateError, RecursionError, SyntaxError) as error:
@@ -48,6 +51,29 @@ class _GenerationTag(Extension):
 
     def _show(self, caller: Callable[[], str]) -> str:
         return caller()
+
+
+class _Dict:
+    """The class itself would lend a template the methods that change other mappings."""
+
+    fromkeys = dict.fromkeys
+
+    def __call__(self, /, *pairs: Any, **items: Any) -> dict[Any, Any]:
+        return dict(*pairs, **items)
+
+
+class _Namespace(Namespace):
+    """Without names that Python looks up for itself, through which a template could get past the sandbox."""
+
+    def __init__(self, /, *pairs: Any, **items: Any) -> None:
+        super().__init__()
+        for name, value in dict(*pairs, **items).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"the name {name!r} is unsafe in a namespace")
+        super().__setitem__(name, value)
 
 
 def _to_json(

@@ -25,7 +25,7 @@ class Tools(NamedTuple):
     callable: Mapping[str, Tool] = {}
     required: bool = False
     parallel: bool = True
-    limited: bool = False  # only a grammar can keep the model to these tools and their schemas
+    limited: bool = False  # a grammar keeps the model to these tools
 
 
 def read_tools(tools: object, choice: object = None, parallel: object = None) -> Tools:
