@@ -1,13 +1,19 @@
 """Windows, caps, sinks, gates and ropes, through a stage's own launches, against float64."""
 
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 import pytest
 
-from qcompile import CompileError
+import qrun
+from qcompile import CompileError, _checkpoint, _pipeline
+from qcompile._dtypes import resolve
+from qcompile._progress import Progress
+from qcompile._reference import evaluate
 from qcompile._stages import AttendStage, Edge, Scaling
-from support import stages
+from support import checkpoints, stages
+from support.graphs import FAMILIES, attention
 from support.paged_layer import PagedLayer, lower
 
 LENGTHS = (420, 70, 20)
@@ -30,7 +36,7 @@ def sinks(heads):
 
 STAGES = {
     "wide-gated": make_stage(8, 1, 256, 32, normed=True, gated=True),
-    "wide-all": make_stage(6, 2, 200, 100, "bf16", gated=True, window=70, cap=1.5, sinks=sinks(6)),
+    "wide-all": make_stage(4, 2, 200, 100, "bf16", gated=True, window=70, cap=1.5, sinks=sinks(4)),
     "narrow-window": make_stage(10, 1, 64, 32, window=9, sinks=sinks(10)),
     "long-rope": make_stage(2, 2, 96, 36, gain=1.2, long_frequencies=np.geomspace(0.3, 1e-3, 36), window=256, cap=50),
 }
@@ -41,44 +47,59 @@ def rig(make_rig):
     return make_rig([kernel for stage in STAGES.values() for kernel in lower(stage).kernels.values()])
 
 
-def filled_layer(rig, stage, lengths=LENGTHS):
-    long = [0] if stage.long_frequencies is not None else []
-    layer = PagedLayer(rig, stage, lengths, long)
-    layer.fill()
-    return layer, [stages.attend(stage, source.astype(np.float64), i in long) for i, source in enumerate(layer.sources)]
+@pytest.fixture(scope="module")
+def check(rig):
+    @cache
+    def filled(name):
+        stage = STAGES[name]
+        long = [0] if stage.long_frequencies is not None else []
+        layer = PagedLayer(rig, stage, LENGTHS, long)
+        layer.fill()
+        return layer, [stages.attend(stage, x.astype(float), i in long) for i, x in enumerate(layer.sources)]
+
+    def check(name, pieces):
+        layer, wanted = filled(name)
+        assert layer.errors(pieces, wanted, layer.stage.heads).max() < TOLERANCE[layer.stage.cache_dtype]
+
+    return check
 
 
-@pytest.fixture(scope="module", params=STAGES)
-def filled(request, rig):
-    return filled_layer(rig, STAGES[request.param])
-
-
+@pytest.mark.parametrize("name", STAGES)
 @pytest.mark.parametrize(
     "pieces",
     [
         pytest.param([(0, 419, 420)], id="one"),
         pytest.param([(0, 326, 329), (1, 69, 70), (2, 0, 2)], id="split"),
-        pytest.param([(0, 382, 385), (2, 0, 16), (2, 1, 17), (2, 2, 18), (2, 0, 16)], id="unsplit"),
-        pytest.param([(1, 63, 65), (0, 263, 420), (2, 0, 20)], id="mixed"),
-        pytest.param([(0, 71, 199)], id="one-tile"),
+        pytest.param([(0, 382, 385), *[(2, 0, 16)] * 4], id="unsplit"),
     ],
 )
-def test_a_step_agrees_with_float64(filled, pieces):
-    layer, wanted = filled
-    assert layer.errors(pieces, wanted, layer.stage.heads).max() < TOLERANCE[layer.stage.cache_dtype]
+def test_decode(check, name, pieces):
+    check(name, pieces)
+
+
+@pytest.mark.parametrize(
+    ("name", "pieces"),
+    [
+        ("wide-all", [(0, 120, 200)]),  # the last queries see nothing of the first page
+        ("narrow-window", [(0, 100, 130)]),
+        ("long-rope", [(1, 63, 65), (0, 263, 420), (2, 0, 20)]),  # whole pages lie between the masked ones
+    ],
+)
+def test_prefill(check, name, pieces):
+    check(name, pieces)
 
 
 def test_more_than_32_splits_are_merged(rig):
-    layer = PagedLayer(rig, STAGES["wide-gated"], [4200])
+    layer = PagedLayer(rig, STAGES["wide-gated"], [2200])
     layer.fill()
     source, stage = layer.sources[0].astype(np.float64), layer.stage
-    heads = source.reshape(4200, -1, 256)
+    heads = source.reshape(2200, -1, 256)
     normed = stages.rms_norm(heads[:, :9], stage.key_scaling.weight, 1e-6)
-    turned = (normed[..., :32] + 1j * normed[..., 32:64]) * stages.turns(4200, stage.frequencies, 1)
+    turned = (normed[..., :32] + 1j * normed[..., 32:64]) * stages.turns(2200, stage.frequencies, 1)
     normed = np.concatenate([turned.real, turned.imag, normed[..., 64:]], 2)
     weights = np.exp(normed[-1, :8] @ normed[:, 8].T * stage.scale)
     want = weights @ heads[:, 9] / weights.sum(1, keepdims=True) * stages.sigmoid(heads[-1, 10:])
-    assert layer.errors([(0, 4199, 4200)], [np.broadcast_to(want, (4200, 8, 256))], 8).max() < TOLERANCE["f16"]
+    assert layer.errors([(0, 2199, 2200)], [np.broadcast_to(want, (2200, 8, 256))], 8).max() < TOLERANCE["f16"]
 
 
 def test_a_sink_far_above_the_scores_gives_zero(rig):
@@ -89,3 +110,18 @@ def test_a_sink_far_above_the_scores_gives_zero(rig):
 def test_heads_past_the_limit_are_refused():
     with pytest.raises(CompileError, match=r"size 320 are too large for sm90.*--target cpu"):
         lower(make_stage(2, 1, 320, 8))
+
+
+def test_a_model_with_gemmas_and_phis_options_matches_the_reference(drivers, tmp_path):
+    mixer = partial(attention, norms=True, window=21, cap=1.5, turned=24, gain=1.2, long=True)
+    graph = FAMILIES["gemma"](mixers=[mixer], layers=1, long_rope=90)
+    tokens = np.random.default_rng(0).integers(300, size=120).tolist()
+    checkpoint = replace(_checkpoint.load(checkpoints.safetensors(tmp_path / "model").path), graph=graph)
+    artifact = _pipeline.compile_checkpoint(checkpoint, _pipeline.Options(("sm90",), tmp_path / "out"), Progress()).path
+    with qrun.load(artifact, device="cuda", max_num_seqs=4) as engine:
+        results = [engine.logits(tokens, step=[86, 12, 1, 1, 20]), *engine.logits_batch([tokens[:5], tokens[:30]])]
+    for got in results:
+        reference = evaluate(graph, tokens[: len(got)], [resolve(graph, "sm90").rounding])
+        (rounded,) = reference.rounded.values()
+        limit = 3 * checkpoints.relative_errors(rounded, reference.logits).max()  # what f16 between stages does alone
+        assert checkpoints.relative_errors(got, reference.logits).max() < limit

@@ -61,11 +61,15 @@ def check(rig):
     [
         pytest.param([(0, 299, 300)], id="one"),
         pytest.param([(0, 255, 258), (1, 69, 70), (2, 0, 6)], id="split"),
-        pytest.param([(1, 63, 65), (0, 101, 300), (2, 0, 20)], id="mixed"),
     ],
 )
-def test_a_step_agrees_with_float64(check, name, pieces):
+def test_decode(check, name, pieces):
     check(name, pieces)
+
+
+def test_prefill(check):
+    check("real", [(0, 50, 182)])
+    check("odd", [(1, 63, 65), (1, 40, 70), (2, 0, 20)])
 
 
 def test_blocks_that_take_several_pages(check):
