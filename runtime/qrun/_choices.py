@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from qrun._plan import Buffer
 from qrun._request import MOST_LOGPROBS, Logprobs
 
 Words = NDArray[np.uint32]
@@ -80,6 +81,12 @@ class Choices:
 
 def mask_words(vocabulary: int) -> int:
     return -(-vocabulary // 32)
+
+
+def buffers(vocabulary: int, pitch: int) -> dict[str, Buffer]:
+    """What every plan has for Choices. "unadjusted" keeps the logits of rows that are both adjusted and scored."""
+    sizes = {"masks": 4 * mask_words(vocabulary), "tallies": 8 * pitch, "unadjusted": 4 * pitch}
+    return {name: Buffer(size, "outputs") for name, size in (sizes | {"scores": SCORES.itemsize}).items()}
 
 
 def read_scores(scores: NDArray[np.void]) -> list[Logprobs | None]:

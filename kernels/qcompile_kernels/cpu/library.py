@@ -27,7 +27,7 @@ POOL_FILE = "pool.so"
 
 Walk = Literal["project", "project_heads", "project_experts"]  # how tasks map to panels and rows; they share tiles
 
-_HEADERS = ("attend.h", "decode.h", "dot.h", "project.h", "rows.h", "sample.h", "vector.h")
+_HEADERS = ("attend.h", "choices.h", "decode.h", "dot.h", "project.h", "rows.h", "sample.h", "vector.h")
 _HEADERS_OF = {"recur": ("delta.h",), "route": ("experts.h", "route.h")}
 # The sources are vectorised and unrolled already, and the compiler's own attempts would double the build time.
 _OPTIONS = (

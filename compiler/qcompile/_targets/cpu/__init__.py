@@ -7,7 +7,7 @@ from typing import assert_never
 from qcompile import _stages
 from qcompile._errors import CompileError
 from qcompile._stages import Stage
-from qcompile._targets.cpu import attention, delta, experts, latent, projection, rowwise
+from qcompile._targets.cpu import attention, delta, experts, latent, projection, rowwise, sampling
 from qcompile._targets.cpu.program import Program
 from qcompile._targets.lowered import Lowered
 from qcompile_kernels.cpu.layout import NAME
@@ -24,7 +24,7 @@ def lower(stages: Sequence[Stage], machine: str | None = None) -> Lowered:
     for stage in stages:
         _add(program, stage)
         program.forget_rounding(stage.output)
-    rowwise.sample(program, next(stage.output for stage in reversed(stages) if stage.output.role == "logits"))
+    sampling.sample(program, next(stage.output for stage in reversed(stages) if stage.output.role == "logits"))
     return Lowered(NAME, program.weights.packed, program.library.sources(machine), program.plan, _notes(program))
 
 

@@ -1,10 +1,10 @@
-"""The stages that work on one row at a time, and sampling."""
+"""The stages that work on one row at a time."""
 
 from qcompile._errors import CompileError
-from qcompile._stages import CapStage, Edge, EmbedStage, GateStage, NormAddStage, NormStage, PermuteStage
+from qcompile._stages import CapStage, EmbedStage, GateStage, NormAddStage, NormStage, PermuteStage
 from qcompile._targets.cpu.program import NULL, Program, count, pitch, row_runs, step_input
 from qcompile_kernels.cpu.layout import Layout
-from qrun._plan import Buffer, Extent
+from qrun._plan import Extent
 
 _CAP_RUN = 8192  # logits in one task
 
@@ -67,11 +67,3 @@ def gate(program: Program, stage: GateStage) -> None:
         *(program.edge(output), program.edge(source), program.activation(stage.activation)),
         *(count(output), 1, output.width, pitch(output.width), pitch(source.width)),
     )
-
-
-def sample(program: Program, logits: Edge) -> None:
-    program.vocabulary = logits.width
-    sampled = program.buffer("sampled", Buffer(4, "outputs"))
-    odds = program.buffer("odds", Buffer(4 * pitch(logits.width), "outputs"))
-    arguments = (sampled, program.edge(logits), odds, step_input("sampling"), logits.width, pitch(logits.width))
-    program.launch("sample", [Extent(by="outputs")], *arguments)

@@ -5,7 +5,7 @@ from typing import assert_never
 
 from qcompile import _stages
 from qcompile._stages import Stage
-from qcompile._targets.cuda import attention, delta, experts, latent, projection, rowwise
+from qcompile._targets.cuda import attention, delta, experts, latent, projection, rowwise, sampling
 from qcompile._targets.cuda.program import Program
 from qcompile._targets.lowered import Lowered
 from qcompile_kernels.cuda.projection import DECODE_TOKENS
@@ -20,7 +20,7 @@ def lower(stages: Sequence[Stage], target: str = "sm90") -> Lowered:
     program = Program(target)
     for stage in stages:
         _add(program, stage)
-    rowwise.sample(program, stages[-1].output)
+    sampling.sample(program, stages[-1].output)
     sources = [kernel.source for kernel in program.kernels.values()]
     return Lowered("cuda", program.weights.packed, sources, program.plan, (*_NOTES, *program.notes))
 

@@ -4,7 +4,6 @@ import numpy as np
 
 from qcompile._stages import (
     CapStage,
-    Edge,
     EmbedStage,
     GateStage,
     NormAddStage,
@@ -64,9 +63,3 @@ def cap(program: Program, stage: CapStage) -> None:
     kernel, blocks = rowwise.cap(output.width)
     arguments = [Argument("float", value=stage.cap), program.edge(output)]
     program.launch(kernel, arguments, [Extent(by=output.rows), Extent(blocks)], Condition(output.rows, 1))
-
-
-def sample(program: Program, logits: Edge) -> None:
-    program.vocabulary = logits.width
-    arguments = [step_input("sampling"), program.edge(logits), Argument("buffer", "sampled")]
-    program.launch(rowwise.sample(logits.width), arguments, [Extent(by="outputs")], Condition("outputs", 1))

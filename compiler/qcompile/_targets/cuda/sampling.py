@@ -1,0 +1,20 @@
+"""Launches that choose tokens from the logits. Most steps run only `sample`."""
+
+from qcompile._stages import Edge
+from qcompile._targets.cuda.program import Program, step_input
+from qcompile_kernels.cuda import choices, rowwise
+from qcompile_kernels.cuda.layout import pitch
+from qrun._choices import buffers
+from qrun._plan import Argument, Condition, Extent
+
+
+def sample(program: Program, edge: Edge) -> None:
+    program.vocabulary = width = edge.width
+    logits, sampled, asked = program.edge(edge), Argument("buffer", "sampled"), step_input("choices")
+    masks, tallies, unadjusted, scores = (program.buffer(*each) for each in buffers(width, pitch(width)).items())
+    arguments = [asked, sampled, masks, tallies, logits, unadjusted]
+    program.launch(choices.kernel("adjust", width), arguments, [Extent(by="adjusted")], Condition("adjusted", 1))
+    arguments = [step_input("sampling"), logits, sampled]
+    program.launch(rowwise.sample(width), arguments, [Extent(by="outputs")], Condition("outputs", 1))
+    arguments = [asked, sampled, logits, unadjusted, scores]
+    program.launch(choices.kernel("score", width), arguments, [Extent(by="scored")], Condition("scored", 1))
