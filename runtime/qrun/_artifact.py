@@ -11,7 +11,7 @@ from typing import Any
 from qrun._errors import RunError
 from qrun._plan import Plan
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 REPORT = "report.json"
 SELF_TEST = "self_test.npz"

@@ -104,7 +104,8 @@ def test_a_damaged_weights_header_is_refused_or_harmless(artifact):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda manifest: manifest.update(format=2), "has artifact format 2.*Upgrade qrun"),
+        (lambda manifest: manifest.update(format=3), "has artifact format 3.*Upgrade qrun"),
+        (lambda manifest: manifest.update(format=1), "has artifact format 1.*Compile the model again"),
         (lambda manifest: manifest.pop("format"), "is another program's"),
         (lambda manifest: manifest.pop("targets"), "manifest.json is incomplete"),
         (lambda manifest: manifest.update(files=[]), "manifest.json is incomplete"),
