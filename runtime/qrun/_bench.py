@@ -3,6 +3,7 @@
 import random
 import statistics
 import time
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from qrun._artifact import Artifact
@@ -26,7 +27,7 @@ class Shape(NamedTuple):
 
 
 def measure(artifact: Artifact, options: Options, shape: Shape, temperature: float, started: float) -> dict[str, Any]:
-    runner, _ = start(artifact, options)
+    runner, _ = start(artifact, replace(options, prefix_caching=False))  # every run has the same prompts
     ready = time.perf_counter()
     try:
         context, new_tokens, max_tokens = _fit(shape, runner)

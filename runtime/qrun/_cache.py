@@ -1,14 +1,19 @@
 """What each sequence holds of a device's cache and state.
 
 A device runs steps in order, so a page or a seat may go to a new owner while a step that uses it is still in flight.
-It must not have two owners within one step.
+Within one step, only full pages may have two owners.
 """
 
 from collections.abc import Sequence
 
-from qrun._pages import PagePool, decode_pages, empty_table, pages_needed
+from qrun._pages import decode_pages, empty_table, pages_needed
 from qrun._plan import Plan
+from qrun._pool import PagePool
 from qrun._step import Device
+
+# The prefix cache evicts rather than touch new memory once a pool has this much idle.
+_MOST_IDLE_PAGES = 1 << 16  # each has a key in the host's memory
+_MOST_IDLE_CPU_BYTES = 2 << 30  # a GPU's pools are allocated in any case
 
 
 class Lease:
@@ -22,7 +27,7 @@ class Lease:
 class WindowPool(PagePool):
     def __init__(self, pages: int, plan: Plan) -> None:
         group = plan.caches["window"]
-        super().__init__(pages, group.page_tokens)
+        super().__init__(pages, group.page_tokens, _most_idle(plan, group.page_bytes))
         self.window = group.window
         self.decode_pages = decode_pages(group)
 
@@ -47,16 +52,24 @@ class WindowPool(PagePool):
 class Cache:
     def __init__(self, device: Device, plan: Plan) -> None:
         self._groups = plan.caches
-        self.kv = PagePool(device.pages, plan.caches["kv"].page_tokens)
+        kv = plan.caches["kv"]
+        self.kv = PagePool(device.pages, kv.page_tokens, _most_idle(plan, kv.page_bytes))
         self.window = WindowPool(device.window_pages, plan) if "window" in plan.caches else None
         self._pools = {"kv": self.kv} | ({"window": self.window} if self.window else {})
-        self.seats = PagePool(device.seats, 1) if plan.state_bytes else None
+        self.seats = PagePool(device.seats, 1, _most_idle(plan, plan.state_bytes)) if plan.state_bytes else None
+        self.pools = self._pools | ({"seats": self.seats} if self.seats else {})
         self.long_rope = plan.long_rope
         self.plain = not (self.window or self.seats or self.long_rope)  # whether a step needs only the "kv" tables
 
     @property
     def idle(self) -> bool:
-        return all(pool.free == pool.pages for pool in (self.kv, self.window, self.seats) if pool)
+        return all(pool.free == pool.pages for pool in self.pools.values())
+
+    @property
+    def usage(self) -> float:
+        """The share that is held of the fullest pool that takes memory."""
+        real = (pool for name, pool in self.pools.items() if name == "seats" or self._groups[name].page_bytes)
+        return max((1 - pool.free / pool.pages for pool in real), default=0.0)
 
     def describe(self) -> str:
         """How many tokens each group that has layers can hold, over all sequences."""
@@ -105,3 +118,9 @@ class Cache:
             lease.behind = 0
         if self.seats:
             self.seats.release(lease.seat)
+
+
+def _most_idle(plan: Plan, page_bytes: Sequence[int]) -> int:
+    if plan.target != "cpu":
+        return _MOST_IDLE_PAGES
+    return min(_MOST_IDLE_CPU_BYTES // max(sum(page_bytes), 1) + 1, _MOST_IDLE_PAGES)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from qrun._request import Logprobs
 
-NO_TOKEN = -1  # in the last event of a request that only scores its prompt, or that failed
+NO_TOKEN = -1  # in the last event of a request that only scores its prompt, or whose logits are not finite
 
 
 class PackedLogprobs:

@@ -1,4 +1,4 @@
-"""How memory is divided among the cache groups and the seats, and which pages of a pool are free."""
+"""How memory is divided among the cache groups and the seats."""
 
 from array import array
 from bisect import bisect_right
@@ -12,45 +12,11 @@ PageTable: TypeAlias = "array[int]"
 
 _TYPICAL_TOKENS = 4096  # scarce memory is divided in the proportions that a sequence of this length needs
 _SEAT_SHARE = 0.25  # seats may take this much of the memory, even from the longest context
+_SNAPSHOTS = 2  # seats that the prefix cache can use for each sequence: at the end of its prompt, and in its reply
 
 
 def empty_table() -> PageTable:
     return array("i")
-
-
-class PagePool:
-    """Hands out the most recently freed page first, so a CPU touches no more of its cache than the load needs."""
-
-    def __init__(self, pages: int, page_tokens: int) -> None:
-        self.pages = pages
-        self.page_tokens = page_tokens
-        self._released = empty_table()
-        self._never_used = 0  # the first such page
-
-    @property
-    def free(self) -> int:
-        return len(self._released) + self.pages - self._never_used
-
-    def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_tokens)
-
-    def grow(self, table: PageTable, tokens: int) -> bool:
-        """Extend a table until it holds that many tokens. Changes nothing if too few pages are free."""
-        needed = self.pages_for(tokens) - len(table)
-        if needed > self.free:
-            return False
-        for _ in range(needed):
-            if self._released:
-                table.append(self._released.pop())
-            else:
-                table.append(self._never_used)
-                self._never_used += 1
-        return True
-
-    def release(self, table: PageTable, count: int | None = None) -> None:
-        """Take back a table's first pages, or all of them."""
-        self._released.extend(reversed(table[:count]))
-        del table[:count]
 
 
 def decode_pages(group: CacheGroup) -> int:
@@ -85,6 +51,7 @@ class Shares(NamedTuple):
 
 def divide_memory(plan: Plan, limits: Limits, room: int) -> Shares:
     """Spend up to `room` bytes, first on one sequence of the longest context and then on many at once."""
+    room = min(room, limits.cache_bytes or room)
     typical = sequence_bytes(plan, Limits(1, 1, 1, min(limits.context, _TYPICAL_TOKENS)))
     crowd = min(limits.sequences, max(room // max(typical, 1), 1))
     seats = 0
@@ -93,9 +60,13 @@ def divide_memory(plan: Plan, limits: Limits, room: int) -> Shares:
         seats = min(limits.sequences, max(int(room * _SEAT_SHARE) // seat, min(crowd, beside_longest), 1))
         if seats * seat > room:
             return Shares(0, 0, 0)
-        room -= seats * seat
         crowd = min(crowd, seats)
-    useful = _pools(plan, limits, seats or limits.sequences, limits.context)
+        if limits.prefix_caching:
+            beside_crowd = crowd + (room - crowd * typical) // seat
+            wanted = limits.sequences + _SNAPSHOTS * (limits.sequences + 1)
+            seats = max(seats, min(wanted, int(room * _SEAT_SHARE) // seat, beside_longest, beside_crowd))
+        room -= seats * seat
+    useful = _pools(plan, limits, min(seats, limits.sequences) or limits.sequences, limits.context)
     pools = dict.fromkeys(plan.caches, 0)
     if "window" in pools:
         pools["window"] = _window_share(plan, limits, room, crowd)

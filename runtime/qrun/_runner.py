@@ -24,32 +24,44 @@ Piece = tuple[int, int, int]  # a sequence's index, and the start and stop of so
 class Runner:
     def __init__(self, device: Device, plan: Plan, limits: Limits) -> None:
         self.device = device
-        self.limits = limits = replace(limits, sequences=device.seats) if plan.state_bytes else limits
+        if plan.state_bytes and device.seats < limits.sequences:
+            limits = replace(limits, sequences=device.seats)
+        self.limits = limits
         self.target = plan.target
         self.vocabulary = plan.vocabulary
         self.cache = Cache(device, plan)
         self.capacity = self.cache.reach()  # of one sequence
         self.context = min(limits.context, self.capacity)
-        self.scheduler = Scheduler(self.cache, limits)
+        self.scheduler = Scheduler(self.cache, limits, plan.vocabulary)
         self._piece_tokens = min(limits.tokens, limits.outputs)  # in a step of `logits`
         self._broken = False
 
     def advance(self) -> list[Event]:
-        """Run a step. A device that overlaps is given the next one before its last is waited for."""
+        """Run a step, and return the events of at most one.
+
+        A device that overlaps is given the next step before its last is waited for. With a grammar it gets it just
+        after, and so is at work while the caller handles the events.
+        """
         scheduler = self.scheduler
         self._begin()
+        events = self._complete() if scheduler.needs_tokens else []
         if step := scheduler.schedule():
             self.device.submit(step)
-        ahead = 1 if step and self.device.overlaps else 0
-        events = scheduler.complete(self.device.collect().tolist()) if scheduler.in_flight > ahead else []
+        if scheduler.in_flight > (1 if step and self.device.overlaps else 0):
+            events = self._complete()
         self._broken = False
         return events
+
+    def _complete(self) -> list[Event]:
+        tokens = self.device.collect().tolist()
+        return self.scheduler.complete(tokens, self.device.logprobs())
 
     def drop_all(self) -> None:
         """Cancel every sequence, and wait for the steps in flight."""
         self.scheduler.cancel_all()
         while self.scheduler.in_flight and not self._broken:
             self.advance()
+        self.scheduler.take_notes()
 
     def _begin(self) -> None:
         """A step that raises leaves the flag set: what the device then holds is unknown."""
@@ -63,7 +75,7 @@ class Runner:
     def logits_batch(
         self, batch: Sequence[Sequence[int]], step: Chunking = None, between_steps: Callable[[], None] = lambda: None
     ) -> list[Logits]:
-        """The scheduler must be idle."""
+        """The scheduler must be idle. This may evict from the prefix cache, but neither reads nor adds to it."""
         batch = ordered("batch", batch, "a list of lists of token ids")
         sequences = [token_ids(tokens, self.vocabulary, "token_ids") for tokens in batch]
         if (longest := max(map(len, sequences), default=0)) > self.context:

@@ -1,63 +1,88 @@
 """Continuous batching: decide what each step holds. Nothing here calls a device."""
 
-import hashlib
+import time
 from collections import deque
 
 from qrun._batch import Batch
-from qrun._cache import Cache, Lease
-from qrun._request import Event, Finish, Request
+from qrun._cache import Cache
+from qrun._guides import Guide
+from qrun._notes import NO_TOKEN, Notes, Prefill, Slots, Stats
+from qrun._options import BadValue
+from qrun._prefixes import Prefixes
+from qrun._request import Event, Finish, Logprobs, Request
+from qrun._sampler import Tallies
+from qrun._sequence import Sequence, draw_seed
 from qrun._step import NOT_FINITE, Limits, Step
 
-
-class Sequence:
-    def __init__(self, key: int, request: Request) -> None:
-        self.key = key
-        self.tokens = list(request.prompt)  # the prompt, then the reply as far as it is known
-        self.length = len(self.tokens)  # also counts tokens that are being sampled
-        self.final_length = self.length + request.max_tokens
-        self.cached = 0  # how many tokens have been scheduled into `lease`
-        self.lease = Lease()
-        self.output = 0  # its place among the outputs of the last step that sampled for it
-        self.stop_ids = request.stop_ids
-        self.temperature, self.top_p, self.top_k, seed = request.sampling[:4]
-        self.seed = int.from_bytes(hashlib.blake2s(str(seed).encode(), digest_size=4).digest())
-        self.ended = False
+_MOST_PASSED = 32  # requests that wait for another's prefill, and that later ones may pass in one step
 
 
-def draw_seed(seed: int, position: int) -> int:
-    """One-to-one in the position, and independent of how the sequence is batched."""
-    mixed = (seed + position) * 0x9E3779B1 & 0xFFFFFFFF
-    mixed = (mixed ^ mixed >> 15 ^ seed) * 0x85EBCA6B & 0xFFFFFFFF
-    return mixed ^ mixed >> 13
+class _Flight:
+    """A step that has not completed."""
+
+    def __init__(self) -> None:
+        self.rows: list[Sequence | None] = []  # whom each output samples for; None scores a token of a prompt
+        self.scoring: list[tuple[Sequence, slice]] = []
+        self.guided = False
 
 
 class Scheduler:
-    """First come, first served. `schedule` may run one step ahead of `complete`."""
+    """First come, first served. `schedule` may run one step ahead of `complete`, unless `needs_tokens`."""
 
-    def __init__(self, cache: Cache, limits: Limits) -> None:
+    def __init__(self, cache: Cache, limits: Limits, vocabulary: int) -> None:
         self.preemptions = 0
+        self.notes = Notes({}, {}, {})
         self._cache = cache
-        self._step_tokens = limits.tokens
+        self._limits = limits
         self._most_running = min(limits.sequences, limits.tokens, limits.outputs)
+        self._tallies = Tallies(limits, vocabulary)
+        alike = not cache.window or cache.window.page_tokens == cache.kv.page_tokens
+        self._prefixes = Prefixes(cache) if limits.prefix_caching and alike else None
+        self._queries = self._hits = 0
         self._sequences: dict[int, Sequence] = {}
         self._waiting: deque[Sequence] = deque()
-        # Oldest first. A sequence is admitted only with tokens that those before it left over, so all but the
-        # last are decoding, and taking them in order puts decodes before prefill.
-        self._running: list[Sequence] = []
-        self._flights: deque[list[Sequence]] = deque()  # whom each uncompleted step samples for
+        self._paused: set[Sequence] = set()
+        self._running: list[Sequence] = []  # oldest first
+        self._flights: deque[_Flight] = deque()
 
     @property
     def in_flight(self) -> int:
         return len(self._flights)
 
     @property
-    def busy(self) -> bool:
-        return bool(self._sequences or self._flights)
+    def needs_tokens(self) -> bool:
+        """Whether the step in flight must complete before the next is scheduled, since a grammar's mask follows it."""
+        return bool(self._flights) and self._flights[-1].guided
 
-    def add(self, key: int, request: Request) -> None:
-        sequence = Sequence(key, request)
-        if not request.prompt or request.max_tokens < 1 or key in self._sequences:
-            raise ValueError("a request needs a prompt, a token to generate and a key of its own")
+    @property
+    def busy(self) -> bool:
+        return bool(self._running or self._waiting or self._flights)
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting) + len(self._paused)
+
+    def stats(self) -> Stats:
+        pools = {name: Slots(pool.pages, pool.free) for name, pool in self._cache.pools.items()}
+        return Stats(self.running, self.waiting, self.preemptions, self._queries, self._hits, self._cache.usage, pools)
+
+    def take_notes(self) -> Notes | None:
+        """About the events since the last call."""
+        if not any(notes := self.notes):
+            return None
+        self.notes = Notes({}, {}, {})
+        return notes
+
+    def add(self, key: int, request: Request, guide: Guide | None = None, arrived: float | None = None) -> None:
+        if not request.prompt or request.max_tokens < 0 or key in self._sequences:
+            raise ValueError("a request needs a prompt, a count of tokens and a key of its own")
+        if request.grammar is not None and request.max_tokens and not guide:
+            raise ValueError("a request with a grammar needs a guide")
+        sequence = Sequence(key, request, self._tallies.sampler(request), guide, arrived or time.monotonic())
         if sequence.final_length - 1 > self._cache.reach():
             raise ValueError("a request that is larger than the cache would wait for ever")
         self._sequences[key] = sequence
@@ -71,92 +96,210 @@ class Scheduler:
         for sequence in list(self._sequences.values()):
             self._end(sequence)
 
+    def pause(self, key: int) -> None:
+        """Set a sequence aside, holding nothing. Tokens that are in flight still come."""
+        if (sequence := self._sequences.get(key)) and sequence.length < sequence.final_length:
+            self._withdraw(sequence)
+            self._paused.add(sequence)
+
+    def resume(self, key: int) -> None:
+        if (sequence := self._sequences.get(key)) and sequence in self._paused:
+            self._paused.remove(sequence)
+            self._waiting.appendleft(sequence)
+
     def schedule(self) -> Step | None:
         """The next step, or None if nothing can run before a step completes or a request comes."""
-        cache, running = self._cache, self._running
+        cache, running, prefixes = self._cache, self._running, self._prefixes
         page_tokens, window, plain = cache.kv.page_tokens, cache.window, cache.plain
-        batch, sampled = Batch(cache), list[Sequence]()
-        preemptions, budget, index = self.preemptions, self._step_tokens, 0
+        snapshots = prefixes if cache.seats else None
+        batch, flight, passed = Batch(cache), _Flight(), list[Sequence]()
+        rows, preemptions, budget, index = flight.rows, self.preemptions, self._limits.tokens, 0
         # After a preemption there is no room to admit into.
-        while budget and (index < len(running) or (preemptions == self.preemptions and self._admit())):
+        while index < len(running) or (budget and preemptions == self.preemptions and self._admit(len(rows), passed)):
             sequence = running[index]
-            lease, start = sequence.lease, sequence.cached
-            stop = min(sequence.length, start + budget)
+            index += 1
+            lease, start, stop = sequence.lease, sequence.cached, sequence.length
+            if prefill := start < sequence.prefill_end:
+                later = len(running) - index  # each is left a token and an output
+                stop = self._chunk_end(sequence, budget - later, self._limits.outputs - len(rows) - later)
             if stop > len(lease.table) * page_tokens or (window and stop > window.end(lease)):
                 stop = self._make_room(sequence, stop)
                 if stop == start:
                     break
-            if stop - start > 1:
-                batch.add_tokens(sequence.tokens[start:stop], start, lease.table)
+            if prefill:
+                self._add_chunk(batch, flight, sequence, stop)
             else:
                 token = sequence.tokens[start] if start < len(sequence.tokens) else -1 - sequence.output
                 batch.add_token(token, start, lease.table)
+                if snapshots and not start % page_tokens:
+                    snapshots.snapshot_reply(sequence.trail, start)
+                    sequence.fresh = True
             if not plain:
                 batch.add_extras(lease, start, stop, sequence.length)
             sequence.cached = stop
             budget -= stop - start
-            index += 1
             if stop < sequence.length:
-                break
+                continue
             seed = draw_seed(sequence.seed, stop) if sequence.temperature else 0
-            batch.sample_last(sequence.temperature, sequence.top_p, sequence.top_k, seed)
-            sequence.output = len(sampled)
+            if sampler := sequence.sampler:
+                batch.sample_with(sampler, seed, sequence.tokens, sequence.guide.mask if sequence.guide else None)
+                flight.guided |= sequence.guide is not None
+            else:
+                batch.sample_last(sequence.temperature, sequence.top_p, sequence.top_k, seed)
+            sequence.output = len(rows)
             sequence.length += 1
-            sampled.append(sequence)
+            rows.append(sequence)
+        self._waiting.extendleft(reversed(passed))
         if not batch:
             return None
-        if window:
-            for sequence in running[:index]:
-                window.slide(sequence.lease, sequence.cached)
-        for sequence in reversed(sampled):
-            if sequence.length == sequence.final_length:  # its last token is never fed back
-                self._evict(sequence)
-            elif sequence.cached == cache.long_rope:  # all that it has cached was turned by the short rope
-                self._restart(sequence)
-        self._flights.append(sampled)
+        while snapshots and snapshots.copies:
+            batch.copy_seat(*snapshots.copies.pop(0))
+        self._after(flight)
         return batch.step()
 
-    def complete(self, tokens: list[int]) -> list[Event]:
-        """Take what the oldest step in flight sampled."""
+    def complete(self, tokens: list[int], logprobs: list[Logprobs | None]) -> list[Event]:
+        """Take what the oldest step in flight sampled and scored."""
+        flight = self._flights.popleft()
         events: list[Event] = []
-        for sequence, token in zip(self._flights.popleft(), tokens, strict=True):
+        for scorer, rows in flight.scoring:
+            events += self._keep_scores(scorer, logprobs[rows])
+        for row, (sequence, token) in enumerate(zip(flight.rows, tokens, strict=True)):
+            if not sequence:
+                continue
+            if sequence.fresh:
+                self._settle(sequence, token != NOT_FINITE)
             if sequence.ended:  # cancelled, or it stopped after this step was scheduled
                 continue
-            sequence.tokens.append(token)
-            finish: Finish | None = None
             if token == NOT_FINITE:
-                finish = "not_finite"
+                events.append(self._condemn(sequence))
+                continue
+            sequence.tokens.append(token)
+            finish: Finish | None = "length" if len(sequence.tokens) == sequence.final_length else None
+            if finish and not sequence.request.max_tokens:
+                token = NO_TOKEN
             elif token in sequence.stop_ids:
                 finish = "stop"
-            elif len(sequence.tokens) == sequence.final_length:
-                finish = "length"
+            elif sequence.guide:
+                try:
+                    finish = "stop" if sequence.guide.advance(token, last=bool(finish)) else finish
+                except BadValue as error:
+                    self.notes.failures[sequence.key] = str(error)
+                    self._end(sequence)
+                    continue
+            if logprobs and token != NO_TOKEN and (scores := logprobs[row]):
+                self.notes.logprobs[sequence.key] = scores
             if finish:
                 self._end(sequence)
             events.append((sequence.key, token, finish))
         return events
 
-    def _admit(self) -> bool:
-        """Start the next sequence if its tokens, or its window, fit with a page to spare for each that will grow."""
-        if not self._waiting or len(self._running) == self._most_running:
+    def _chunk_end(self, sequence: Sequence, tokens: int, outputs: int) -> int:
+        start = sequence.cached
+        stop = min(sequence.length, start + tokens)
+        if sequence.scoring:
+            stop = min(stop, max(start, sequence.scored) + outputs)
+        return self._prefixes.cut(sequence.trail, start, stop) if self._prefixes else stop
+
+    def _add_chunk(self, batch: Batch, flight: _Flight, sequence: Sequence, stop: int) -> None:
+        start, first = sequence.cached, len(batch)
+        batch.add_tokens(sequence.tokens[start:stop], start, sequence.lease.table)
+        if self._prefixes:
+            self._prefixes.draft(sequence.trail, start, stop)
+        if sequence.scores is not None and (following := sequence.request.prompt[sequence.scored + 1 : stop + 1]):
+            batch.score(first + sequence.scored - start, following, sequence.scores.width)
+            flight.scoring.append((sequence, slice(len(flight.rows), len(flight.rows) + len(following))))
+            flight.rows += [None] * len(following)
+            sequence.scored += len(following)
+
+    def _after(self, flight: _Flight) -> None:
+        """Free what no later step needs. All that is running has a part in this one."""
+        prefixes, long_rope = self._prefixes, self._cache.long_rope
+        if window := self._cache.window:
+            for each in self._running:
+                if each.cached + 1 - window.window < (each.lease.behind + 1) * window.page_tokens:
+                    continue
+                if prefixes:
+                    prefixes.slide(each.trail, each.cached)
+                else:
+                    window.slide(each.lease, each.cached)
+        for sequence in reversed(flight.rows):
+            if not sequence:
+                continue
+            if sequence.length == sequence.final_length:  # its last token is never fed back
+                self._evict(sequence)
+            elif sequence.cached == long_rope:  # all that it has cached was turned by the short rope
+                self._restart(sequence)
+        self._flights.append(flight)
+
+    def _keep_scores(self, sequence: Sequence, logprobs: list[Logprobs | None]) -> list[Event]:
+        if not sequence.ended and sequence.scores is not None:
+            for scores in logprobs:
+                if not scores:
+                    return [self._condemn(sequence)]
+                sequence.scores.append(scores)
+        return []
+
+    def _settle(self, sequence: Sequence, finite: bool) -> None:
+        sequence.fresh = False
+        if self._prefixes:
+            self._prefixes.settle(sequence.trail, finite)
+        if not sequence.ended and len(sequence.tokens) == len(sequence.request.prompt):
+            seconds = sequence.started - sequence.arrived, time.monotonic() - sequence.started
+            self.notes.prefills[sequence.key] = Prefill(sequence.hit, *seconds, sequence.scores)
+            sequence.scores = None
+
+    def _condemn(self, sequence: Sequence) -> Event:
+        if self._prefixes:
+            self._prefixes.condemn(sequence.trail)
+        self._end(sequence)
+        return sequence.key, NOT_FINITE, "not_finite"
+
+    def _admit(self, outputs: int, passed: list[Sequence]) -> bool:
+        """Start the next sequence if it fits. Those whose prefix another is computing are moved to `passed`."""
+        waiting, prefixes, seats = self._waiting, self._prefixes, self._cache.seats
+        if not waiting or len(self._running) == self._most_running or outputs == self._limits.outputs:
             return False
-        sequence, running = self._waiting[0], self._running
-        kv, window, seats = self._cache.kv, self._cache.window, self._cache.seats
-        if len(sequence.tokens) < sequence.length:  # it is to be recomputed, and its last token is still on the device
-            return False
-        if seats and not seats.free:
-            return False
-        spare = sum(other.final_length - 1 > len(other.lease.table) * kv.page_tokens for other in running)
-        if kv.pages_for(sequence.length) + spare > kv.free:
-            return False
-        if window:
-            spare = sum(other.final_length - 1 > window.end(other.lease) for other in running)
-            if min(window.pages_for(sequence.length), window.decode_pages) + spare > window.free:
+        while waiting and len(passed) < _MOST_PASSED and (not seats or seats.free):
+            sequence = waiting[0]
+            if len(sequence.tokens) < sequence.length:  # it is to be recomputed, and its last token is on the device
                 return False
-        kv.grow(sequence.lease.table, sequence.length)
-        if seats:
-            seats.grow(sequence.lease.seat, 1)
-        running.append(self._waiting.popleft())
-        return True
+            skippable = sequence.scored if sequence.scoring else sequence.length - 1
+            found = prefixes.find(sequence.trail, skippable) if prefixes else 0
+            if found is None:
+                passed.append(waiting.popleft())
+            elif self._fits(sequence, found):
+                self._start(waiting.popleft(), found)
+                return True
+            else:
+                break
+        return False
+
+    def _fits(self, sequence: Sequence, found: int) -> bool:
+        """Whether its tokens, and its window, fit with a page to spare for each sequence that will grow."""
+        kv, window, running = self._cache.kv, self._cache.window, self._running
+        shared, shared_window = self._prefixes.held(sequence.trail, found) if self._prefixes else (0, 0)
+        spare = sum(other.final_length - 1 > len(other.lease.table) * kv.page_tokens for other in running)
+        if kv.pages_for(sequence.length) - shared + spare > kv.free:
+            return False
+        if not window:
+            return True
+        spare = sum(other.final_length - 1 > window.end(other.lease) for other in running)
+        return min(window.pages_for(sequence.length), window.decode_pages) - shared_window + spare <= window.free
+
+    def _start(self, sequence: Sequence, found: int) -> None:
+        cache = self._cache
+        if self._prefixes:
+            self._prefixes.begin(sequence.trail, found)
+        cache.kv.grow(sequence.lease.table, sequence.length)
+        if cache.seats:
+            cache.seats.grow(sequence.lease.seat, 1)
+        sequence.cached, sequence.prefill_end, sequence.fresh = found * cache.kv.page_tokens, sequence.length, True
+        if not sequence.started:
+            sequence.started, sequence.hit = time.monotonic(), sequence.cached
+            if self._prefixes and not sequence.scoring:
+                self._queries += sequence.length
+                self._hits += sequence.hit
+        self._running.append(sequence)
 
     def _make_room(self, sequence: Sequence, stop: int) -> int:
         """Get pages for the tokens before `stop`, and return how far the sequence can go.
@@ -177,19 +320,29 @@ class Scheduler:
                 return start
 
     def _restart(self, sequence: Sequence) -> None:
-        """Put a sequence first in line, to be recomputed from its first token."""
+        """Put a sequence first in line, to be recomputed from whatever the prefix cache then has of it."""
         self._evict(sequence)
         self._waiting.appendleft(sequence)
 
     def _evict(self, sequence: Sequence) -> None:
         self._running.remove(sequence)
-        self._cache.release(sequence.lease)
+        if not self._prefixes:
+            self._cache.release(sequence.lease)
+        else:
+            if sequence.cached < sequence.prefill_end:  # no logits will come to prove its drafts
+                self._prefixes.settle(sequence.trail, sound=False)
+            self._prefixes.release(sequence.trail)
         sequence.cached = 0
 
-    def _end(self, sequence: Sequence) -> None:
+    def _withdraw(self, sequence: Sequence) -> None:
         if sequence.lease.table:
             self._evict(sequence)
+        elif sequence in self._paused:
+            self._paused.remove(sequence)
         elif sequence.length < sequence.final_length:
             self._waiting.remove(sequence)
+
+    def _end(self, sequence: Sequence) -> None:
+        self._withdraw(sequence)
         sequence.ended = True
         del self._sequences[sequence.key]

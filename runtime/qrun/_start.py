@@ -49,14 +49,18 @@ def choose_limits(options: Options, model_context: int, on_gpu: bool) -> Limits:
         context=max(options.max_model_len or model_context, _self_test.TOKENS),  # the self-test is never cut
         memory_fraction=options.gpu_memory_utilization or Limits.memory_fraction,
         threads=options.threads,
+        cache_bytes=options.kv_cache_memory_bytes,
+        prefix_caching=options.prefix_caching,
     )
 
 
 def _fit_context(asked: int | None, model_context: int, runner: Runner, on_gpu: bool) -> int:
     capacity = runner.capacity
     more = "raise --gpu-memory-utilization or free some of the GPU's memory" if on_gpu else "free some memory"
-    if runner.cache.seats and runner.cache.seats.pages > 1:
-        more = f"set --max-num-seqs below {runner.cache.seats.pages}, {more}"
+    if runner.limits.cache_bytes:
+        more = "raise --kv-cache-memory-bytes"
+    if runner.cache.seats and runner.limits.sequences > 1:
+        more = f"set --max-num-seqs below {runner.limits.sequences}, {more}"
     if capacity < _self_test.TOKENS:
         raise RunError(f"After the weights, memory is left for a cache of only {capacity} tokens. To start, {more}.")
     if asked and asked > capacity:

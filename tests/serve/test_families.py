@@ -16,11 +16,13 @@ from qrun._devices import cpu
 from qrun._options import Options
 from qrun._pages import divide_memory
 from qrun._request import Request
+from qrun._start import start
 from support.graphs import F16, FAMILIES, attention, delta_net, random_graph
 
 ATTENTION = partial(attention, long=True)
 GRAPHS = {
     "mistral": lambda: FAMILIES["mistral"](F16, layers=1, context=2048),
+    "dense": lambda: random_graph(F16, mixers=[ATTENTION], layers=1),
     "everything": lambda: random_graph(
         F16, mixers=[partial(ATTENTION, window=21), delta_net, ATTENTION], layers=3, long_rope=90
     ),
@@ -76,6 +78,30 @@ def test_crowded_generation_takes_the_best_of_each_lone_forward_pass(built, monk
             logits = logits[len(request.prompt) - 1 :]
             assert len(reply) == request.max_tokens
             assert (logits.max(axis=1) - logits[range(len(reply)), reply]).max() < 0.01
+
+
+@pytest.mark.parametrize("name", ["dense", "mistral", "everything"])
+def test_a_cached_turn_gives_the_tokens_and_logprobs_of_an_uncached_one(built, name):
+    def turns(caching):
+        runner, _ = start(Artifact(built(name)), Options(threads=1, max_model_len=256, prefix_caching=caching))
+        rng, text, results = np.random.default_rng(2), [], []
+        for kept, new in ((0, 100), (140, 9), (97, 20)):  # the last turn drops the first reply
+            text = text[:kept] + rng.integers(300, size=new).tolist()
+            runner.scheduler.add(0, Request(text.copy(), 40, logprobs=0))
+            cached, logprobs = None, []
+            while runner.scheduler.busy:
+                for _, token, _ in runner.advance():
+                    notes = runner.scheduler.take_notes()
+                    cached = notes.prefills[0].cached_tokens if notes.prefills else cached
+                    logprobs.append(notes.logprobs[0].chosen)
+                    text.append(token)
+            results.append((cached, text, logprobs))
+        runner.device.close()
+        return zip(*results, strict=True)
+
+    (cached, texts, logprobs), (uncached, want_texts, want_logprobs) = turns(True), turns(False)
+    assert cached == (0, 128, 80 if name == "everything" else 96) and uncached == (0, 0, 0)
+    assert texts == want_texts and np.abs(np.subtract(logprobs, want_logprobs)).max() < 0.01
 
 
 def test_a_context_of_many_windows_runs_in_the_memory_of_two(built, monkeypatch):

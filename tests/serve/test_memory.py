@@ -54,6 +54,18 @@ def test_small_states_get_every_seat():
     assert cache.seats.pages == 256
 
 
+def test_snapshots_get_seats_but_never_from_the_context():
+    few = replace(SERVER, sequences=8, context=262144, prefix_caching=True)
+    for room, seats in ((50 * GB, 26), (20 * GB, 18), (8 * GB, 8)):
+        cache, spent = divide(QWEN_27B, few, room)
+        plain, _ = divide(QWEN_27B, replace(few, prefix_caching=False), room)
+        assert cache.seats.pages == seats and spent <= room and cache.reach() >= min(plain.reach(), few.context)
+
+
+def test_a_given_size_caps_the_memory():
+    assert 0.99 * GB < divide(GEMMA_27B, replace(SERVER, cache_bytes=GB), 50 * GB)[1] <= GB
+
+
 def test_windows_hold_far_longer_contexts():
     assert divide(make_plan(62 * 8192), SERVER, 12 * GB)[0].reach() < 24_000
     assert divide(GEMMA_27B, SERVER, 13 * GB)[0].reach() >= 131072

@@ -1,4 +1,3 @@
-import itertools
 import random
 
 import numpy as np
@@ -6,16 +5,11 @@ import pytest
 
 from qrun import RunError
 from qrun._request import Request, Sampling
-from qrun._scheduler import draw_seed
+from qrun._sequence import draw_seed
 from qrun._step import NOT_FINITE, Limits
 from support.fake_device import POISON, VOCABULARY, fake_runner, logits_after, next_token
+from support.loads import both_modes, every_kind, random_runner, run_all
 
-both_modes = pytest.mark.parametrize("overlaps", [False, True])
-every_kind = pytest.mark.parametrize(
-    "kinds",
-    [kinds for count in range(4) for kinds in itertools.combinations(("window", "state", "longrope"), count)],
-    ids=lambda kinds: "-".join(kinds) or "dense",
-)
 ROOMY = Limits(tokens=64, outputs=64, sequences=8, context=256)
 SEEDS = 30
 
@@ -29,38 +23,6 @@ def greedy_oracle(request, long_rope=0):
         finish = "not_finite" if token == NOT_FINITE else "stop" if token in request.stop_ids else finish
         events.append((token, finish))
     return events
-
-
-def run_all(runner, requests):
-    replies = [[] for _ in requests]
-    for key, request in enumerate(requests):
-        runner.scheduler.add(key, request)
-    while runner.scheduler.busy:
-        for key, *event in runner.advance():
-            replies[key].append(tuple(event))
-    return replies
-
-
-def random_runner(chooser, overlaps, kinds, crowded=False):
-    """Each pool is often the smallest that can work. A crowded runner admits many sequences, which outgrow it."""
-    page_tokens, context = chooser.choice([1, 2, 4, 16]), chooser.randint(4, 48)
-    tokens, outputs = chooser.choice([1, 2, 5, 5, 16, 16, 64]), chooser.choice([1, 3, 64, 64, 64])
-    limits = Limits(tokens, outputs, chooser.randint(1, 9), context)
-    if crowded:
-        page_tokens, limits = chooser.choice([1, 2, 4]), Limits(chooser.choice([5, 16]), 5, 5, context)
-    options = {}
-    if "window" in kinds:
-        window = options["window"] = chooser.choice([1, 2, 3, 4, 9, 16, 17, 50])
-        touched = max(len({(at + back) // page_tokens for back in range(window)}) for at in range(page_tokens))
-        options["window_pages"] = chooser.choice(
-            [touched, touched, touched + 1, 2 * touched + 1, 2 * touched + 1, 4, 500]
-        )
-    if "state" in kinds:
-        options["seats"] = min(chooser.choice([2, 3, 9] if crowded else [1, 2, 9]), limits.sequences)
-    if "longrope" in kinds:
-        options["long_rope"] = chooser.randint(1, context // 2 + 2)
-    pages = -(-context // page_tokens) * chooser.choice([1, 1, 2] if crowded else [1, 2, 9])
-    return fake_runner(limits, pages, page_tokens, overlaps, **options)
 
 
 def random_request(chooser, context, crowded):

@@ -6,9 +6,12 @@ from itertools import pairwise
 
 import numpy as np
 
+from qrun._choices import BANS, CHOICE, COUNTS, GIVEN, MASKED, PENALIZED, SCORED
 from qrun._plan import CacheGroup, Plan
+from qrun._request import Logprobs
 from qrun._runner import Runner
 from qrun._step import NOT_FINITE
+from qrun._text.matcher import GrammarFailed
 
 VOCABULARY = 23
 POISON = 22  # its logits are not finite; it is never sampled
@@ -19,16 +22,42 @@ def logits_after(history, long_rope=False):
     return np.frombuffer(digest, np.uint8)[:VOCABULARY].astype(np.float32)
 
 
-def next_token(history, long_rope=False, temperature=0, top_p=1, top_k=0, seed=0):
+def next_token(history, long_rope=False, temperature=0, top_p=1, top_k=0, seed=0, allowed=range(POISON)):
     if POISON in history:
         return NOT_FINITE
     knobs = (round(temperature, 3), round(top_p, 3), top_k, seed) if temperature else ()
-    return int.from_bytes(hashlib.sha256(repr((history, long_rope, knobs)).encode()).digest()) % POISON
+    return allowed[int.from_bytes(hashlib.sha256(repr((history, long_rope, knobs)).encode()).digest()) % len(allowed)]
+
+
+def logprobs_after(history, long_rope, token, listed):
+    values = (-logits_after(history, long_rope)).tolist()
+    return Logprobs(values[token], tuple(enumerate(values[:listed])))
+
+
+class FakeMatcher:
+    """Its grammar is "end N" or "fail N", for what the Nth token does. What it allows follows the last token."""
+
+    def __init__(self, grammar, stop_ids):
+        self._outcome, count = grammar.split()
+        self._left, self._last, self._stop_ids = int(count), 0, stop_ids
+
+    def allowed(self, may_end):
+        return [t for t in range(POISON) if (t + self._last) % 3 == 0 and (may_end or t not in self._stop_ids)]
+
+    def mask(self, may_end):
+        return np.array([sum(1 << token for token in self.allowed(may_end))], np.uint32)
+
+    def advance(self, token):
+        self._left, self._last = self._left - 1, token
+        if not self._left and self._outcome == "fail":
+            raise GrammarFailed("too hard")
+        return not self._left
 
 
 class FakeDevice:
     """Each entry and each seat holds a stamp: the rope and every token up to its own. So a read of anything stale or
-    foreign fails. As on a real device, a step writes all its entries before any token attends.
+    foreign fails. As on a real device, a step writes all its entries before any token attends, and a NaN spoils
+    all that its chunk writes.
     """
 
     description = "a fake device"
@@ -38,7 +67,8 @@ class FakeDevice:
         self.pages, self.window_pages, self.seats = pages, window_pages, seats
         self.steps = []
         self.idle_submits = 0
-        self._kv, self._window, self._states = {}, {}, {}
+        self._kv, self._window, self._states, self._tallies = {}, {}, {}, {}
+        self._spoiled = set()
         self._flights = deque()
         self._sampled = []
         self._outputs = []
@@ -55,12 +85,22 @@ class FakeDevice:
         if self.plan.state_bytes:
             self._recur(step, stamps)
         self._outputs = [(list(history), rope) for history, rope in (stamps[row] for row in step.output_rows)]
-        draws = zip(self._outputs, step.sampling.tolist(), strict=True)
-        self._sampled = [next_token(*output, *sampling) for output, sampling in draws]
-        self._flights.append(self._sampled)
+        records = np.zeros(len(self._outputs), CHOICE)
+        if step.choices:
+            records = np.frombuffer(step.choices.records, CHOICE)
+            self._tallies |= {each.row: (each.prompt + each.reply, each.stop_ids) for each in step.choices.recounts}
+        rows = zip(self._outputs, step.sampling.tolist(), records.tolist(), strict=True)
+        draws = [self._draw(step, *output, sampling, *record[:6]) for output, sampling, record in rows]
+        self._sampled = [token for token, _ in draws]
+        self._flights.append(draws)
 
     def collect(self):
-        return np.array(self._flights.popleft(), np.int32)
+        self._collected = self._flights.popleft()
+        return np.array([token for token, _ in self._collected], np.int32)
+
+    def logprobs(self):
+        rows = [scores for _, scores in self._collected]
+        return [scores or None for scores in rows] if any(scores is not False for scores in rows) else []
 
     def logits(self, outputs):
         assert not self._flights and outputs == len(self._outputs)
@@ -68,6 +108,23 @@ class FakeDevice:
 
     def close(self):
         assert not self._flights
+
+    def _draw(self, step, history, rope, sampling, flags, tally, last, mask, listed, given):
+        allowed = range(POISON)
+        if flags & COUNTS:
+            self._tallies[tally][0].append(self._sampled[-1 - last] if last < 0 else last)
+        if flags & PENALIZED:
+            assert self._tallies[tally][0] == history
+        if flags & BANS:
+            allowed = [token for token in allowed if token not in self._tallies[tally][1]]
+        if flags & MASKED:
+            allowed = [token for token in allowed if step.choices.masks[mask][0] >> token & 1]
+        token = next_token(history, rope, *sampling, allowed)
+        if not flags & SCORED:
+            return token, False
+        return token, None if token == NOT_FINITE else logprobs_after(
+            history, rope, given if flags & GIVEN else token, listed
+        )
 
     def _stamps(self, step, start, stop):
         history = ()
@@ -83,23 +140,31 @@ class FakeDevice:
     def _attend(self, step, stamps, name, entries, pool, slots, page_starts, pages):
         size, _, _, window = self.plan.caches[name]
         slots, pages = slots.tolist(), pages.tolist()
-        assert len(set(slots)) == len(stamps) and len(set(pages)) == len(pages)
+        assert len(set(slots)) == len(stamps)
+        assert all(pages.count(page) == 1 for page in {slot // size for slot in slots})
         assert 0 <= min(pages) <= max(pages) < pool
         entries.update(zip(slots, stamps, strict=True))
         seen = set()
         for start, stop in pairwise(step.starts.tolist()):
             (table_start,) = set(page_starts[start:stop].tolist())
             history, rope = stamps[stop - 1]
+            spoiled = POISON in history
+            (self._spoiled.update if spoiled else self._spoiled.difference_update)((name, s) for s in slots[start:stop])
             first = max(int(step.lengths[start]) - window, 0) if window else 0
             assert table_start + first // size >= 0
             for position in range(first, len(history)):
                 seen.add(index := table_start + position // size)
-                assert entries[pages[index] * size + position % size] == (history[: position + 1], rope)
+                assert entries[slot := pages[index] * size + position % size] == (history[: position + 1], rope)
+                assert spoiled or (name, slot) not in self._spoiled
         assert len(seen) == len(pages)
 
     def _recur(self, step, stamps):
         seats = step.seats.tolist()
         assert len(set(seats)) == len(seats) and 0 <= min(seats) <= max(seats) < self.seats
+        assert len(step.seat_copies) <= 4 * self.limits.sequences
+        for source, target in step.seat_copies.reshape(-1, 2).tolist():
+            assert source != target and 0 <= target < self.seats
+            self._states[target] = self._states[source]
         for seat, (start, stop) in zip(seats, pairwise(step.starts.tolist()), strict=True):
             history, rope = stamps[start]
             assert len(history) == 1 or self._states[seat] == (history[:-1], rope)

@@ -29,13 +29,15 @@ class Job:
         self._send = send
         self._events: list[JobEvent] = []
         self._unread = 0
+        self._reading = self._paused = False
         self._error: ApiError | None = None
         self._news = asyncio.Event()
 
     def put(self, event: JobEvent, size: int) -> None:
         self._events.append(event)
         self._unread += size
-        if self._unread - size <= MOST_UNREAD < self._unread:
+        if self._unread > MOST_UNREAD and not self._reading and not self._paused:
+            self._paused = True
             self._send(Pause(self.keys, True))
         self._news.set()
 
@@ -49,8 +51,13 @@ class Job:
             if self._error:
                 raise self._error
             self._news.clear()
-            await self._news.wait()
-        if self._unread > MOST_UNREAD:
+            self._reading = True
+            try:
+                await self._news.wait()
+            finally:
+                self._reading = False
+        if self._paused:
+            self._paused = False
             self._send(Pause(self.keys, False))
         events, self._events, self._unread = self._events, [], 0
         return events

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import select
 import signal
 import socket
 import sys
@@ -15,12 +16,16 @@ from typing import TYPE_CHECKING, NoReturn
 from qrun._artifact import Artifact
 from qrun._errors import RunError
 from qrun._options import Options
-from qrun._server.wire import READ_SIZE, Add, Cancel, Failed, Inbox, Progress, Ready, frame
+from qrun._server.wire import READ_SIZE, Failed, Inbox, Ready, frame
 
 if TYPE_CHECKING:
+    from qrun._guides import GuideMaker
     from qrun._runner import Runner
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_GRAMMAR_POLL_MS = 1
+_PREPARE_AFTER_MS = 3000  # once idle for so long, grammars are prepared: later that would stall running streams
+_SWITCH_SECONDS = 1e-4  # how long a grammar's thread may keep the interpreter from a step, each time it asks
 
 
 class Worker:
@@ -66,12 +71,17 @@ def _live(artifact: Artifact, options: Options, connection: socket.socket, serve
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, pass_on)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        from qrun._guides import GuideMaker
         from qrun._start import start
+        from qrun._text.codec import Codec
+        from qrun._text.matcher import Grammars
 
+        codec = Codec(artifact)
         runner, _ = start(artifact, options)
+        sys.setswitchinterval(_SWITCH_SECONDS)
         gc.freeze()  # a full collection over the plan and the modules would take several steps' time
         with suppress(ConnectionError):
-            run(runner, connection)
+            run(runner, GuideMaker(Grammars(codec, runner.vocabulary)), connection)
         runner.device.close()
         status = 0
     except BaseException as error:
@@ -86,25 +96,32 @@ def _live(artifact: Artifact, options: Options, connection: socket.socket, serve
         os._exit(status)
 
 
-def run(runner: Runner, connection: socket.socket) -> None:
+def run(runner: Runner, guides: GuideMaker, connection: socket.socket) -> None:
     """Step until the server hangs up. Requests are read between steps, and waited for only when idle."""
-    scheduler, inbox = runner.scheduler, Inbox()
+    from qrun._server.desk import Desk
+
+    scheduler, inbox, desk = runner.scheduler, Inbox(), Desk(runner.scheduler, guides)
     description, sequences = runner.device.description, runner.limits.sequences
     ready = Ready(description, runner.target, runner.vocabulary, runner.context, sequences, runner.cache.describe())
-    connection.sendall(frame(ready))
+    connection.sendall(desk.report([]) + frame(ready))
+    incoming = select.poll()
+    incoming.register(connection, select.POLLIN)
     while True:
-        try:
-            received = connection.recv(READ_SIZE, socket.MSG_DONTWAIT if scheduler.busy else 0)
-        except BlockingIOError:
-            if events := runner.advance():
-                connection.sendall(frame(Progress(time.monotonic(), events, None, None)))
+        if guides:
+            desk.add_guided()
+        if not scheduler.busy:
+            connection.sendall(desk.report([]))
+            wait = _GRAMMAR_POLL_MS if guides else None if guides.prepared else _PREPARE_AFTER_MS
+            if not incoming.poll(wait):
+                if not guides.prepared:
+                    guides.prepare()
+                continue
+        elif not incoming.poll(0):
+            if report := desk.report(runner.advance()):
+                connection.sendall(report)
             continue
-        if not received:
+        if not (received := connection.recv(READ_SIZE)):
             runner.drop_all()
             return
         for message in inbox.feed(received):
-            if isinstance(message, Add):
-                for key, request in message.requests.items():
-                    scheduler.add(key, request)
-            elif isinstance(message, Cancel):
-                scheduler.cancel(message.key)
+            desk.receive(message)
