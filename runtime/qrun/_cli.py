@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import signal
 import sys
 import time
@@ -23,13 +24,22 @@ ENGINE_OPTIONS = tuple(field.name for field in fields(Options))
 # The modes in which each option has an effect.
 USED_BY = {
     **dict.fromkeys(ENGINE_OPTIONS, ("serve", "prompt", "chat", "check", "bench")),
-    **dict.fromkeys(("host", "port", "served_model_name", "api_key"), ("serve",)),
+    **dict.fromkeys(("host", "port", "served_model_name", "api_key", "allowed_origins"), ("serve",)),
     **dict.fromkeys(("bench_context", "bench_sequences"), ("bench",)),
     **dict.fromkeys(("max_tokens", "temperature"), ("prompt", "chat", "bench")),
     "raw": ("prompt",),
     "json": ("bench", "info"),
 }
 COUNT = click.IntRange(min=1)
+
+
+def _byte_count(text: str) -> int:
+    """As in vLLM, 1k is 1,000 and 1K is 1,024. With a B, only the i makes a unit binary."""
+    if not (match := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgtKMGT])(i?B?)|B)?", text)):
+        raise ValueError(f"{text!r} is not a size, such as 1000000, 64M or 2GiB.")
+    number, unit, rest = match.groups("")
+    base = 1024 if "i" in rest or (unit.isupper() and not rest) else 1000
+    return int(float(number) * base ** " kmgt".index(unit.lower()))
 
 
 @click.command(
@@ -55,16 +65,24 @@ COUNT = click.IntRange(min=1)
 @click.option("--host", metavar="HOST", default="127.0.0.1", help="The address to listen on. Default: 127.0.0.1.")
 @click.option("--port", type=click.IntRange(0, 65535), metavar="N", default=8000, help="Default: 8000; 0 picks one.")
 @click.option("--served-model-name", metavar="NAME", help="The model's name in the API.")
-@click.option("--api-key", metavar="KEY", help="Require this bearer token. Or set QRUN_API_KEY.")
+@click.option("--api-key", metavar="KEY", help="Require this key of clients. Or set QRUN_API_KEY.")
+@click.option("--allowed-origins", metavar="URL,...|*", help="Let web pages of these origins call the API (CORS).")
 @click.option("--device", metavar="cpu|cuda|cuda:N", help="Default: a GPU that the artifact supports, else the CPU.")
 @click.option("--max-model-len", type=int, metavar="N", help="The context. Default: the model's, or what fits.")
 @click.option("--max-num-seqs", type=int, metavar="N", help="Sequences in a batch. Default: 256 on a GPU, else 64.")
 @click.option("--max-num-batched-tokens", type=int, metavar="N", help="Tokens in a step. Default: 2048, 512 on a CPU.")
 @click.option("--gpu-memory-utilization", type=float, metavar="F", help="The share of the GPU to use. Default: 0.9.")
+@click.option("--kv-cache-memory-bytes", type=_byte_count, metavar="SIZE", help="The most for the cache, such as 2GiB.")
+@click.option(
+    "--enable-prefix-caching/--no-enable-prefix-caching",
+    "prefix_caching",
+    default=True,
+    help="Reuse the work on prompts that start alike. Default: on.",
+)
 @click.option("--threads", type=int, metavar="N", help="CPU threads. Default: every core.")
 @_build_flags.accepted
 def main(artifact: str, **given: Any) -> None:
-    """Serve ARTIFACT over HTTP with OpenAI's API, or use it in one of the modes below.
+    """Serve ARTIFACT over HTTP with OpenAI's and Anthropic's APIs, or use it in one of the modes below.
 
     ARTIFACT is a folder that qcompile wrote. A checkpoint or a Hugging Face id is compiled into a cache first.
     """
@@ -103,8 +121,13 @@ def _typed(given: dict[str, Any]) -> list[str]:
     for name, value in given.items():
         typed = click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE
         if typed and name in (*MODES, *USED_BY):
-            words += [flag(name)] if value is True else [flag(name), "KEY" if name == "api_key" else str(value)]
+            shown = "KEY" if name == "api_key" else str(value)
+            words += [_spelled(name, value)] if isinstance(value, bool) else [flag(name), shown]
     return words
+
+
+def _spelled(name: str, value: object) -> str:
+    return flag(name).replace("--", "--no-") if value is False else flag(name)
 
 
 def _mode(given: dict[str, Any]) -> str:
@@ -115,7 +138,7 @@ def _mode(given: dict[str, Any]) -> str:
     for name, modes in USED_BY.items():
         if mode not in modes and click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE:
             uses = " or ".join("serving" if each == "serve" else flag(each) for each in modes)
-            raise click.UsageError(f"{flag(name)} has no effect here. It is for {uses}.")
+            raise click.UsageError(f"{_spelled(name, given[name])} has no effect here. It is for {uses}.")
     return mode
 
 
@@ -131,11 +154,22 @@ def _server_settings(given: dict[str, Any]) -> tuple[str, str | None, str | None
     return given["host"], given["served_model_name"], key[1] and key[1].strip()
 
 
+def _origins(text: str | None) -> frozenset[str]:
+    """Separated by commas, or in a JSON list as for vLLM. A browser sends them in lower case, with no last slash."""
+    words = re.findall(r"[^\s,\"']+", re.sub(r"^\[|(?<=[\s\"'[])\]$", "", (text or "").strip()))
+    origins = frozenset(word.lower().removesuffix("/") for word in words)
+    for origin in origins - {"*", "null"}:
+        if not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/*]+", origin, re.ASCII):
+            raise click.UsageError(f"--allowed-origins takes * or origins such as https://example.com, not {origin!r}.")
+    return origins
+
+
 def _run(mode: str, given_path: str, options: Options, given: dict[str, Any]) -> None:
     if mode == "serve":
         from qrun._server.start import listen, serve
 
         host, served_name, api_key = _server_settings(given)
+        origins = _origins(given["allowed_origins"])
         listener = listen(host, given["port"])
     path = locate(given_path, options.device)
     # The runtime multiplies no matrices in NumPy, and a pool of BLAS threads takes time to start.
@@ -143,7 +177,7 @@ def _run(mode: str, given_path: str, options: Options, given: dict[str, Any]) ->
     started = time.perf_counter()
     artifact = Artifact(path)
     if mode == "serve":
-        serve(artifact, options, listener, served_name, api_key)
+        serve(artifact, options, listener, served_name, api_key, origins)
     elif mode == "info":
         from qrun import _info
 

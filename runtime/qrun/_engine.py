@@ -29,12 +29,23 @@ def load(
     max_num_batched_tokens: int | None = None,
     gpu_memory_utilization: float | None = None,
     threads: int | None = None,
+    kv_cache_memory_bytes: int | None = None,
+    enable_prefix_caching: bool = True,
 ) -> Engine:
     """Load an artifact and run its self-test. The options are those of the `qrun` command.
 
     `device` is "cpu", "cuda" or "cuda:N". The default is a GPU that the artifact supports, else the CPU.
     """
-    options = Options(device, max_model_len, max_num_seqs, max_num_batched_tokens, gpu_memory_utilization, threads)
+    options = Options(
+        device=device,
+        max_model_len=max_model_len,
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max_num_batched_tokens,
+        gpu_memory_utilization=gpu_memory_utilization,
+        threads=threads,
+        prefix_caching=enable_prefix_caching,
+        kv_cache_memory_bytes=kv_cache_memory_bytes,
+    )
     return Engine(Artifact(path), options)
 
 
@@ -87,6 +98,10 @@ class Engine:
         *,
         top_p: float | None = None,
         top_k: int | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        presence_penalty: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         ignore_eos: bool = False,
@@ -103,7 +118,19 @@ class Engine:
         items = codec.encode_raw(prompt) if isinstance(prompt, str) else ordered("prompt", prompt, wanted)
         is_chat = any(isinstance(item, Mapping) for item in items)
         ids = codec.encode_chat(items) if is_chat else items
-        request = self._request(ids, max_tokens, temperature, top_p, top_k, seed, ignore_eos)
+        request = self._request(
+            ids,
+            max_tokens,
+            temperature,
+            ignore_eos,
+            top_p=top_p,
+            top_k=top_k,
+            seed=seed,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            frequency_penalty=frequency_penalty,
+            presence_penalty=presence_penalty,
+        )
         pieces: list[str] = []
         self._stream(request, Reply(codec, () if is_chat else request.prompt, stop_strings(stop)), pieces.append)
         return "".join(pieces)
@@ -113,10 +140,8 @@ class Engine:
         prompt: Sequence[object],
         max_tokens: int | None,
         temperature: float | None,
-        top_p: float | None = None,
-        top_k: int | None = None,
-        seed: int | None = None,
         ignore_eos: bool = False,
+        **sampling: object,
     ) -> Request:
         settings = self._codec.settings
         ids = token_ids(prompt, self._runner.vocabulary, "prompt")
@@ -124,7 +149,7 @@ class Engine:
         return Request(
             ids,
             room if max_tokens is None else min(room, whole_number("max_tokens", max_tokens, 1)),
-            choose_sampling(settings.generation, temperature, top_p, top_k, seed),
+            choose_sampling(settings.generation, temperature, **sampling),
             frozenset(() if ignore_eos else settings.stop_ids),
         )
 

@@ -53,6 +53,7 @@ class Options:
     gpu_memory_utilization: float | None = None
     threads: int | None = None
     prefix_caching: bool = True
+    kv_cache_memory_bytes: int | None = None
 
     def __post_init__(self) -> None:
         for name, low, high in (
@@ -60,12 +61,15 @@ class Options:
             ("max_num_seqs", 1, 4096),
             ("max_num_batched_tokens", 1, 65536),
             ("threads", 1, 1024),
+            ("kv_cache_memory_bytes", 1, None),
         ):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, whole_number(flag(name), value, low, high))
         if self.gpu_memory_utilization is not None:
             real_number(flag("gpu_memory_utilization"), self.gpu_memory_utilization, 0.001, 1)
+        if self.prefix_caching not in (True, False):
+            raise BadValue(f"enable_prefix_caching must be True or False, not {reprlib.repr(self.prefix_caching)}.")
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--" + ("enable_prefix_caching" if name == "prefix_caching" else name).replace("_", "-")

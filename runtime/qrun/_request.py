@@ -56,22 +56,57 @@ class Request(NamedTuple):
 
 
 def choose_sampling(
-    defaults: Mapping[str, float], temperature: object, top_p: object, top_k: object, seed: object
+    defaults: Mapping[str, float],
+    temperature: object = None,
+    top_p: object = None,
+    top_k: object = None,
+    seed: object = None,
+    *,
+    min_p: object = None,
+    repetition_penalty: object = None,
+    frequency_penalty: object = None,
+    presence_penalty: object = None,
 ) -> Sampling:
     """What is None comes from the checkpoint's defaults, or else has no effect."""
 
     def given(name: str, value: object, neutral: float) -> object:
         return defaults.get(name, neutral) if value is None else value
 
-    heat = real_number("temperature", given("temperature", temperature, 1), 0, 100)
-    share = real_number("top_p", given("top_p", top_p, 1), 0, 1)
+    def number(name: str, value: object, neutral: float, low: float, high: float) -> float:
+        return real_number(name, given(name, value, neutral), low, high)
+
+    heat = number("temperature", temperature, 1, 0, 100)
+    share = number("top_p", top_p, 1, 0, 1)
+    least = number("min_p", min_p, 0, 0, 1)
+    greedy = Sampling(
+        repetition_penalty=number("repetition_penalty", repetition_penalty, 1, 0.01, 100),
+        frequency_penalty=number("frequency_penalty", frequency_penalty, 0, -2, 2),
+        presence_penalty=number("presence_penalty", presence_penalty, 0, -2, 2),
+    )
     count = whole_number("top_k", given("top_k", top_k, 0), -1)
     start = ANY_SEED if seed is None else whole_number("seed", seed, -(2**63), 2**64 - 1)
     if start == ANY_SEED:
         start = int.from_bytes(os.urandom(8))
     if heat < COLDEST or share < 1e-30:
-        return Sampling()
-    return Sampling(heat, share, count if 0 < count < 2**31 else 0, start)
+        return greedy
+    return greedy._replace(
+        temperature=heat, top_p=share, top_k=count if 0 < count < 2**31 else 0, seed=start, min_p=least
+    )
+
+
+def logit_bias(given: object, vocabulary: int) -> tuple[tuple[int, float], ...]:
+    """From OpenAI's object, whose keys are ids as text, or from llama.cpp's list of pairs."""
+    pairs = list(given.items()) if isinstance(given, dict) else [] if given is None else given
+    if not isinstance(pairs, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+        raise BadValue('logit_bias must map token ids to numbers, as in {"50256": -100}.', "logit_bias")
+    bias = {}
+    try:
+        for key, amount in pairs:
+            token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 12 else key
+            bias[whole_number("A token id", token, 0, vocabulary - 1)] = real_number("A bias", amount, -100, 100)
+    except BadValue as error:
+        raise BadValue(f"logit_bias has a bad entry. {error}", "logit_bias") from None
+    return tuple((token, amount) for token, amount in bias.items() if amount)
 
 
 def token_ids(values: object, vocabulary: int, name: str) -> list[int]:
@@ -94,9 +129,8 @@ def room_for_reply(prompt_tokens: int, context: int, name: str, wanted: int = 1)
         return context - prompt_tokens
     limit = f"This model's maximum context length is {context} tokens"
     if prompt_tokens >= context:
-        raise ContextExceeded(
-            f"{limit}, but the prompt has {prompt_tokens} and the reply needs at least one. Shorten the prompt.", name
-        )
+        reply = " and the reply needs at least one" if wanted else ""
+        raise ContextExceeded(f"{limit}, but the prompt has {prompt_tokens}{reply}. Shorten the prompt.", name)
     raise ContextExceeded(
         f"{limit}, but {prompt_tokens + wanted} were requested: {prompt_tokens} in the prompt and {wanted} for the "
         f"reply. Shorten the prompt, or ask for at most {context - prompt_tokens}.",

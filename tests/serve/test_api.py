@@ -42,8 +42,9 @@ def test_a_chat_is_the_same_whole_streamed_and_from_python(client, engine, sampl
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * 40 + ["length"]
     assert chunks[0].choices[0].delta.role == whole.choices[0].message.role == "assistant"
     prompt = len(tokenizer().encode("<|im_start|>user\nhello<|im_end|>\n<|im_start|>assistant\n").ids)
-    assert last.choices == [] and last.usage == whole.usage
-    assert whole.usage.to_dict() == {"prompt_tokens": prompt, "completion_tokens": 40, "total_tokens": prompt + 40}
+    assert last.choices == []
+    for usage in (whole.usage, last.usage):
+        assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (prompt, 40, prompt + 40)
     for reply, kind in ((whole, openai.types.chat.ChatCompletion), (chunks[0], openai.types.chat.ChatCompletionChunk)):
         kind.model_validate(reply.to_dict())
 
@@ -126,12 +127,23 @@ def test_a_prompt_is_never_cut(server, client):
         "ignore_eos": ["false"],
         "stop_token_ids": [5, [320]],
         "model": [5],
-        "n": [2],
-        "logprobs": [0, 5, True],
-        "echo": [True],
-        "frequency_penalty": [0.5],
-        "repetition_penalty": [1.1],
-        "logit_bias": [{"5": 1}],
+        "n": [0, 129, "2"],
+        "best_of": [2],
+        "logprobs": [-1, 21, True],
+        "echo": ["yes"],
+        "min_p": [-0.1, 1.1],
+        "min_tokens": [-1, 17],
+        "frequency_penalty": [2.5, float("nan")],
+        "presence_penalty": [-2.5],
+        "repetition_penalty": [0],
+        "repeat_penalty": [0],
+        "logit_bias": [{"320": 1}, {"-1": 1}, {"a": 1}, {"9" * 5000: 1}, {"5": 101}, {"5": float("nan")}, [5], "5"],
+        "cache_salt": [5, "a" * 1025],
+        "guided_json": ["{", 5, {"type": "text"}, {"description": "a" * 200_000}],
+        "guided_regex": ["(", 5],
+        "guided_choice": [[], "a"],
+        "guided_grammar": ['root ::= "a"'],
+        "prompt_logprobs": [1],
         "tools": [[{"type": "function"}]],
         "tool_choice": ["required"],
         "top_a": [0.5],
@@ -140,7 +152,7 @@ def test_a_prompt_is_never_cut(server, client):
         "system": ["Answer in French."],
         "enable_thinking": [False],
         "messages": [HELLO],
-        "response_format": [{"type": "json_object"}],
+        "response_format": [{"type": "json_schema"}, "json"],
     }.items(),
 )
 def test_a_bad_or_unsupported_value_is_a_400_that_names_its_field(server, field, values):
@@ -161,7 +173,7 @@ def test_a_bad_or_unsupported_value_is_a_400_that_names_its_field(server, field,
         [{"role": "user"}],
         [{"role": "user", "content": "\ud800"}],
         [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}],
-        [{"role": "tool", "content": "a"}],
+        [{"role": "function", "content": "a"}],
     ],
 )
 def test_bad_messages_are_a_400(server, messages):

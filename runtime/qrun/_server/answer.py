@@ -1,81 +1,109 @@
-"""Put the engine's tokens into the shapes of OpenAI's API, streamed or whole."""
+"""What every API's answer has in common. Each API writes its own JSON, as text where that is done for each token."""
 
 import json
 import os
 import time
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from json.encoder import encode_basestring_ascii as quoted
+from typing import Any, ClassVar
 
-from qrun._request import NOT_FINITE_MESSAGE, Finish
+from qrun._notes import Prefill
+from qrun._request import Finish, Logprobs
 from qrun._server.calls import Call
 from qrun._server.errors import ApiError
-from qrun._text.codec import Codec
-from qrun._text.reply import Reply
+from qrun._text.chat import Chat
+from qrun._text.parser import Delta
+from qrun._text.reply import ChatReply, Reply
 
-DONE = "data: [DONE]\n\n"
-_compact = json.JSONEncoder(separators=(",", ":")).encode
+__all__ = ["Answer", "AnswerInParts", "compact", "new_id", "quoted", "spliced"]
 
-
-def server_event(payload: dict[str, Any]) -> str:
-    return f"data: {_compact(payload)}\n\n"
+compact = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
-class Answer:
-    def __init__(self, call: Call, codec: Codec, model: str) -> None:
-        self.replies = [Reply(codec, () if call.chat else each.prompt, call.stops) for each in call.requests]
-        self.unfinished = len(self.replies)
-        self.first_token_time: float | None = None
-        self._call = call
-        self._texts: list[list[str]] = [[] for _ in self.replies]
-        chat_object = "chat.completion.chunk" if call.stream else "chat.completion"
-        self._head: dict[str, Any] = {
-            "id": ("chatcmpl-" if call.chat else "cmpl-") + os.urandom(12).hex(),
-            "object": chat_object if call.chat else "text_completion",
-            "created": int(time.time()),
-            "model": model,
-        }
-        # All of a chunk but its choice is the same for every token.
-        fixed = self._head | ({"usage": None} if call.include_usage else {})
-        self._chunk_start = f'data: {_compact(fixed)[:-1]},"choices":['
-
-    def add(self, index: int, token: int, finish: Finish | None) -> str:
-        """Take a prompt's next token. When streaming, returns its chunk, even if it brings no text yet."""
-        reply = self.replies[index]
-        if reply.finish:  # the engine ran on past a stop string
-            return ""
-        if finish == "not_finite":
-            raise ApiError(500, NOT_FINITE_MESSAGE, code="logits_not_finite")
-        self.first_token_time = self.first_token_time or time.monotonic()
-        text = reply.add(token, finish)
-        self.unfinished -= reply.finish is not None
-        if not self._call.stream:
-            self._texts[index].append(text)
-            return ""
-        if not self._call.chat:
-            return self._chunk(index, {"text": text}, reply.finish)
-        delta = {"role": "assistant", "content": text} if reply.tokens == 1 else {"content": text}
-        last = self._chunk(index, {"delta": {}}, reply.finish) if reply.finish else ""
-        return self._chunk(index, {"delta": delta}, None) + last
-
-    def usage(self) -> dict[str, int]:
-        prompt = sum(len(request.prompt) for request in self._call.requests)
-        completion = sum(reply.tokens for reply in self.replies)
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-
-    def end_of_stream(self) -> str:
-        usage = server_event(self._head | {"choices": [], "usage": self.usage()})
-        return (usage if self._call.include_usage else "") + DONE
-
-    def whole(self) -> dict[str, Any]:
-        choices = []
-        for index, (reply, pieces) in enumerate(zip(self.replies, self._texts, strict=True)):
-            text = "".join(pieces)
-            content = {"message": {"role": "assistant", "content": text}} if self._call.chat else {"text": text}
-            choices.append(_choice(index, content, reply.finish))
-        return self._head | {"choices": choices, "usage": self.usage()}
-
-    def _chunk(self, index: int, content: dict[str, Any], finish: Finish | None) -> str:
-        return f"{self._chunk_start}{_compact(_choice(index, content, finish))}]}}\n\n"
+def spliced(values: Mapping[str, Any], **written: str) -> str:
+    """An object of `values`, and then of members that are JSON already."""
+    return compact(values)[:-1] + "".join(f',"{name}":{text}' for name, text in written.items()) + "}"
 
 
-def _choice(index: int, content: dict[str, Any], finish: Finish | None) -> dict[str, Any]:
-    return {"index": index, **content, "logprobs": None, "finish_reason": finish}
+def new_id(prefix: str) -> str:
+    return prefix + os.urandom(12).hex()
+
+
+class Answer(ABC):
+    id_prefix: ClassVar[str]
+
+    def __init__(self, call: Call, replies: Sequence[Reply | ChatReply]) -> None:
+        self.call = call
+        self.replies = replies
+        self.id = new_id(self.id_prefix)
+        self.created = int(time.time())
+        self.prompt_tokens = sum(len(request.prompt) for request in call.requests[:: call.n])
+        # Whoever runs the call keeps these.
+        self.completion_tokens = 0
+        self.prefills: Sequence[Prefill] = ()
+
+    @property
+    def cached_tokens(self) -> int:
+        """A prompt's later choices find it cached by the first, which saved the client nothing."""
+        return sum(prefill.cached_tokens for prefill in self.prefills[:: self.call.n])
+
+    @abstractmethod
+    def add(self, index: int, token: int, finish: Finish | None, logprobs: Logprobs | None) -> str:
+        """Give a reply its next token. In a stream, returns the events for it."""
+
+    @abstractmethod
+    def end(self) -> str:
+        """A stream's last events."""
+
+    @abstractmethod
+    def fail(self, error: ApiError) -> str:
+        """Those that end it after a fault."""
+
+    @abstractmethod
+    def whole(self) -> str:
+        """The body, if there is no stream."""
+
+
+class AnswerInParts(Answer):
+    """One reply as a list of reasoning, text and calls, each of which opens, grows and closes in turn."""
+
+    def __init__(self, call: Call, chat: Chat) -> None:
+        self.reply = chat.reply(call.stops)
+        super().__init__(call, [self.reply])
+        self._part: Delta | None = None  # the first of the open part
+        self._pieces: list[str] = []
+
+    def add(self, index: int, token: int, finish: Finish | None, logprobs: Logprobs | None) -> str:
+        reply = self.reply
+        events = "" if reply.tokens else self.begin()
+        for delta in reply.add(token, finish):
+            if not self._part or delta.kind not in (self._part.kind, "arguments") or delta.kind == "call":
+                events += self._close(False) + self.open(delta)
+                self._part = delta
+            if delta.kind != "call":
+                self._pieces.append(delta.text)
+                events += self.grow(delta.text)
+        if reply.finish:
+            if not self._part:  # clients index the first part without looking
+                self._part = Delta("content", "")
+                events += self.open(self._part)
+            events += self._close(reply.finish == "length")
+        return events
+
+    def _close(self, cut: bool) -> str:
+        text, self._pieces = "".join(self._pieces), []
+        return self.close(self._part, text, cut) if self._part else ""
+
+    @abstractmethod
+    def begin(self) -> str: ...
+
+    @abstractmethod
+    def open(self, part: Delta) -> str: ...
+
+    @abstractmethod
+    def grow(self, text: str) -> str: ...
+
+    @abstractmethod
+    def close(self, part: Delta, text: str, cut: bool) -> str:
+        """`text` is all of the part's, or a call's arguments."""

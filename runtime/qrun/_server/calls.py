@@ -1,140 +1,173 @@
-"""Read the body of a completion request. Everything is checked here, before a reply starts."""
+"""What every API's request comes to, and the fields that they share. All is checked before a reply starts."""
 
-import json
-import reprlib
+import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from qrun._options import BadValue, whole_number
-from qrun._request import Request, choose_sampling, room_for_reply, token_ids
+from qrun._request import ContextExceeded, Request, choose_sampling, logit_bias, room_for_reply, token_ids
 from qrun._server.errors import ApiError
-from qrun._server.wire import Ready
+from qrun._server.fields import Fields, Unsupported
+from qrun._text.chat import Chat, read_chat
 from qrun._text.codec import Codec
-from qrun._text.reply import stop_strings
 
-MOST_PROMPTS = 1024
-COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
+MOST_SEQUENCES = 1024  # of one request
+MOST_CHOICES = 128
+LONGEST_SALT = 1024
+COUNTED_CONTEXT = 1 << 17  # a text that is only counted may be too long for the model, but not for memory
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # it was trained on three
 
-# Fields of OpenAI's and other servers' APIs that would change a reply and that we do not implement,
-# each with the values, besides null, that ask for nothing.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("n", "best_of", "repetition_penalty", "repeat_penalty", "length_penalty", "typical_p"), (1,)),
-    **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p", "min_tokens", "top_logprobs"), (0,)),
+# Those of OpenAI, vLLM, llama.cpp and their kin. A route first takes the ones that it does implement.
+UNSUPPORTED: Unsupported = {
+    **dict.fromkeys(("n", "best_of", "length_penalty", "typical_p", "tfs", "tfs_z", "num_beams"), (1,)),
     **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "n_probs"), (0,)),
+    **dict.fromkeys(("top_a", "smoothing_factor", "epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size"), (0,)),
     **dict.fromkeys(("echo", "logprobs", "use_beam_search", "continue_final_message"), (False,)),
-    **dict.fromkeys(("include_stop_str_in_output", "return_token_ids"), (False,)),
-    **dict.fromkeys(("skip_special_tokens", "add_generation_prompt"), (True,)),
-    **dict.fromkeys(("tools", "functions", "documents", "bad_words"), ([],)),
+    **dict.fromkeys(("include_stop_str_in_output", "return_token_ids", "return_tokens_as_token_ids"), (False,)),
+    **dict.fromkeys(("skip_special_tokens", "add_generation_prompt", "include_reasoning"), (True,)),
+    **dict.fromkeys(("tools", "functions", "documents", "bad_words", "logits_processors", "lora"), ([],)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
     **dict.fromkeys(("suffix", "grammar"), ("",)),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
-    **dict.fromkeys(("json_schema", "allowed_token_ids", "prompt_logprobs", "truncate_prompt_tokens"), ()),
-    **dict.fromkeys(("audio", "web_search_options", "moderation", "chat_template", "prompt_embeds"), ()),
-    **dict.fromkeys(("top_a", "smoothing_factor", "epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size"), (0,)),
-    **dict.fromkeys(("tfs", "tfs_z", "num_beams"), (1,)),
-    **dict.fromkeys(("logits_processors", "lora"), ([],)),
-    **dict.fromkeys(("structural_tag", "reasoning_effort", "reasoning", "thinking"), ()),
+    **dict.fromkeys(("json_schema", "structural_tag", "guided_whitespace_pattern", "allowed_token_ids"), ()),
+    **dict.fromkeys(("prompt_logprobs", "truncate_prompt_tokens", "prompt_embeds", "chat_template"), ()),
+    **dict.fromkeys(("audio", "web_search_options", "moderation", "reasoning_effort", "reasoning", "thinking"), ()),
+    **dict.fromkeys(("thinking_token_budget", "thinking_budget_tokens", "repeat_last_n"), (-1,)),
+    "add_special_tokens": (False,),  # a chat's template alone decides on them
+    "reasoning_format": ("auto", "deepseek"),
+    "top_logprobs": (0,),
     "top_n_sigma": (-1, 0),
-    "logit_bias": ({}, []),
     "modalities": (["text"],),
     "response_format": ({"type": "text"},),
     "verbosity": ("medium",),
 }
-# Other APIs' names for what we do implement, and ours. Ignoring one would answer another question than was asked.
-OTHER_NAMES = {
-    **dict.fromkeys(("max_new_tokens", "max_output_tokens", "n_predict", "num_predict"), "max_tokens"),
-    "stop_sequences": "stop",
-    "random_seed": "seed",
-    "enable_thinking": "chat_template_kwargs.enable_thinking",
-    "system": "a message with the role system",
-}
-# These never change a reply's text.
-WITHOUT_EFFECT = {
+_WITHOUT_EFFECT = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt", "request_id"),
-}
+    "guided_decoding_backend",
+)
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    name_required: bool  # whether a request for another model is refused
+    codec: Codec
+    context: int
+    vocabulary: int
+
+    def check_name(self, asked: str | None) -> None:
+        if self.name_required and asked and asked != self.name:
+            message = f"This server has no model {asked[:200]!r}, only {self.name!r}."
+            raise ApiError(404, message, "model", "model_not_found")
 
 
 @dataclass(frozen=True)
 class Call:
-    chat: bool
-    model: str | None
-    requests: list[Request]
+    model: Model
+    requests: list[Request]  # each prompt's `n` are side by side
+    n: int
     stops: tuple[str, ...]
     stream: bool
-    include_usage: bool
-    unknown: list[str]  # fields that were not read, for the log
 
 
-def read_call(body: bytes, chat: bool, codec: Codec, engine: Ready) -> Call:
-    fields = _parse(body)
-    _refuse_unsupported(fields, chat)
-    model = _take(fields, "model", str)
-    stream = _take(fields, "stream", bool)
-    include_usage = _take(dict(_take(fields, "stream_options", dict) or {}), "include_usage", bool)
-    stops = stop_strings(fields.pop("stop", None))
-    stop_ids = token_ids(fields.pop("stop_token_ids", ()), engine.vocabulary, "stop_token_ids")
-    stop_ids += [] if _take(fields, "ignore_eos", bool) else codec.settings.stop_ids
-    knobs = [fields.pop(name, None) for name in ("temperature", "top_p", "top_k", "seed")]
-    names = [name for name in ("max_completion_tokens", "max_tokens") if name in fields]
-    limits = [whole_number(name, fields.pop(name), 1, 2**31 - 1) for name in names]
-    choose_sampling(codec.settings.generation, *knobs)  # refuse bad values before the work of tokenizing
+class Generation:
+    """The options that all routes take under the same names, read before the work of tokenizing."""
 
-    requests = []
-    for prompt in (_chat_prompts if chat else _plain_prompts)(fields, codec, engine.context):
-        name = "messages" if chat else "prompt"
-        room = room_for_reply(len(prompt), engine.context, name, limits[0] if limits else 1)
-        max_tokens = limits[0] if limits else room if chat else min(room, COMPLETION_TOKENS)
-        sampling = choose_sampling(codec.settings.generation, *knobs)
-        requests.append(Request(token_ids(prompt, engine.vocabulary, name), max_tokens, sampling, frozenset(stop_ids)))
-    unknown = sorted(fields.keys() - WITHOUT_EFFECT)
-    return Call(chat, model, requests, stops, bool(stream), bool(include_usage), unknown)
+    def __init__(self, fields: Fields, model: Model, stops: tuple[str, ...], n: int = 1) -> None:
+        self.n = n
+        self._model, self._stops = model, stops
+        self._stream = fields.take("stream", bool, False)
+        settings = model.codec.settings
+        stop_ids = token_ids(fields.take("stop_token_ids", default=()), model.vocabulary, "stop_token_ids")
+        self._stop_ids = frozenset(stop_ids + ([] if fields.take("ignore_eos", bool) else settings.stop_ids))
+        self._min_tokens = whole_number("min_tokens", fields.take("min_tokens", default=0), 0, model.context)
+        if self._min_tokens and len(self._stop_ids) >= model.vocabulary:
+            raise BadValue("stop_token_ids lists every token, so min_tokens cannot be reached.", "stop_token_ids")
+        self._salt = fields.take("cache_salt", str, "")
+        if len(self._salt) > LONGEST_SALT:
+            raise BadValue(f"cache_salt may have at most {LONGEST_SALT} characters.", "cache_salt")
+        self._seeded = fields.peek("seed") not in (None, -1)
+        repetition = fields.take("repeat_penalty")  # llama.cpp's name
+        if repetition is not None and "repetition_penalty" not in fields:
+            fields.known_as["repetition_penalty"] = "repeat_penalty"
+        self._sampling = choose_sampling(
+            settings.generation,
+            *map(fields.take, ("temperature", "top_p", "top_k", "seed")),
+            repetition_penalty=fields.take("repetition_penalty", default=repetition),
+            **{name: fields.take(name) for name in ("min_p", "frequency_penalty", "presence_penalty")},
+        )._replace(bias=logit_bias(fields.take("logit_bias"), model.vocabulary))
+
+    def request(self, prompt: object, name: str, max_tokens: int | None, at_most: int | None = None) -> Request:
+        """There must be room for `max_tokens`. Without it, the reply may have `at_most`, or what the context leaves."""
+        model = self._model
+        ids = token_ids(prompt, model.vocabulary, name)
+        room = room_for_reply(len(ids), model.context, name, 1 if max_tokens is None else max_tokens)
+        if max_tokens is None:
+            max_tokens = min(room, at_most or room)
+        if self._min_tokens > max_tokens:
+            raise BadValue(f"min_tokens is more than the {max_tokens} tokens that the reply may have.", "min_tokens")
+        return Request(
+            ids, max_tokens, self._sampling, self._stop_ids, min_tokens=self._min_tokens, cache_salt=self._salt
+        )
+
+    def call(self, requests: Iterable[Request]) -> Call:
+        choices = [self._choice(request, number) for request in requests for number in range(self.n)]
+        return Call(self._model, choices, self.n, self._stops, self._stream)
+
+    def _choice(self, request: Request, number: int) -> Request:
+        sampling = request.sampling
+        if not sampling.temperature or (self._seeded and not number):
+            return request
+        seed = (sampling.seed + number) % 2**64 if self._seeded else int.from_bytes(os.urandom(8))
+        return request._replace(sampling=sampling._replace(seed=seed))
 
 
-def _parse(body: bytes) -> dict[str, Any]:
+def finish_reading(fields: Fields, other_names: Mapping[str, str]) -> None:
+    """Call when a route has taken its fields, and before it tokenizes."""
+    fields.redirect({"random_seed": "seed", "enable_thinking": "chat_template_kwargs.enable_thinking", **other_names})
+    fields.refuse(UNSUPPORTED)
+    fields.drop(*_WITHOUT_EFFECT)
+
+
+def token_limit(fields: Fields, *names: str, least: int = 1) -> int | None:
+    """The first of these that is given."""
+    limits = [whole_number(name, fields.take(name), least, 2**31 - 1) for name in names if name in fields]
+    return limits[0] if limits else None
+
+
+def other_limits(own: str) -> dict[str, str]:
+    """For `finish_reading`."""
+    names = ("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict", "num_predict")
+    return dict.fromkeys(names, own)
+
+
+def template_variables(fields: Fields, model: Model, effort: str | None, thinks: bool | None = None) -> dict[str, Any]:
+    """Templates differ in their switch for reasoning, and each ignores the others'."""
+    variables: dict[str, Any] = {}
+    if effort:
+        harmony = model.codec.settings.reasoning_format == "harmony"
+        variables["reasoning_effort"] = _HARMONY_EFFORTS.get(effort, effort) if harmony else effort
+    if thinks is None and effort:
+        thinks = effort != "none"
+    if thinks is not None:
+        variables |= {"enable_thinking": thinks, "thinking": thinks}
+    return variables | dict(fields.take("chat_template_kwargs", dict, {}))
+
+
+def counted_chat(model: Model, chat: Mapping[str, Any]) -> Chat:
+    """For the routes that only tokenize. `chat` has read_chat's arguments."""
     try:
-        fields = json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise BadValue(f"The request's body is not valid JSON: {error}.") from None
-    if not isinstance(fields, dict):
-        raise BadValue("The request's body must be a JSON object.")
-    return {name: value for name, value in fields.items() if value is not None}
+        return read_chat(model.codec, **chat, context=max(model.context, COUNTED_CONTEXT))
+    except ContextExceeded as error:
+        raise too_long_to_count(model, error) from None
 
 
-def _refuse_unsupported(fields: dict[str, Any], chat: bool) -> None:
-    other_route = {"prompt": "messages, or /v1/completions"} if chat else {"messages": "/v1/chat/completions"}
-    for name, ours in (OTHER_NAMES | other_route).items():
-        if fields.pop(name, "") not in ("", []):
-            raise ApiError(400, f"This route does not take {name}. Use {ours}.", name, "unsupported_parameter")
-    # Chats never get special tokens beyond their template's, and plain text always gets its BOS.
-    for name, neutral in (UNSUPPORTED | {"add_special_tokens": (not chat,)}).items():
-        if name not in fields:
-            continue
-        value = fields.pop(name)
-        # To /v1/completions, logprobs: 0 asks for those of the chosen tokens.
-        if value not in neutral or (name == "logprobs" and not chat and value is not False):
-            remedy = f"Leave it out, or set it to {json.dumps(neutral[0])}." if neutral else "Leave it out."
-            raise ApiError(400, f"This server does not support {name}. {remedy}", name, "unsupported_parameter")
-
-
-def _take(fields: dict[str, Any], name: str, kind: type) -> Any:
-    value = fields.pop(name, None)
-    if value is not None and not isinstance(value, kind):
-        wanted = {str: "a string", bool: "true or false", dict: "an object"}[kind]
-        raise BadValue(f"{name} must be {wanted}, not {reprlib.repr(value)}.", name)
-    return value
-
-
-def _chat_prompts(fields: dict[str, Any], codec: Codec, context: int) -> list[list[Any]]:
-    return [codec.encode_chat(fields.pop("messages", None), _take(fields, "chat_template_kwargs", dict), context)]
-
-
-def _plain_prompts(fields: dict[str, Any], codec: Codec, context: int) -> list[list[Any]]:
-    prompt = fields.pop("prompt", None)
-    several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-    prompts = prompt if several else [prompt]
-    if not all(isinstance(each, str | list) for each in prompts):
-        raise BadValue("prompt must be a string, a list of token ids, or a list of either.", "prompt")
-    if len(prompts) > MOST_PROMPTS:
-        raise BadValue(f"prompt lists {len(prompts)} prompts. Send at most {MOST_PROMPTS} at a time.", "prompt")
-    return [codec.encode_raw(each, context) if isinstance(each, str) else each for each in prompts]
+def too_long_to_count(model: Model, error: ContextExceeded) -> ContextExceeded:
+    return ContextExceeded(
+        f"This model's maximum context length is {model.context} tokens, and this text has over "
+        f"{2 * max(model.context, COUNTED_CONTEXT)}, which is too many to count. Send it in parts.",
+        error.name,
+    )

@@ -7,19 +7,28 @@ import signal
 import socket
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from qrun._errors import RunError
+from qrun._server.access import Access
+from qrun._server.calls import Model
 from qrun._server.errors import ApiError
 from qrun._server.link import EngineLink
-from qrun._server.routes import SHUTTING_DOWN, Identity, Routes, log
+from qrun._server.routes import SHUTTING_DOWN, Routes, log
 from qrun._server.worker import STOP_SIGNALS, Worker
 from qrun._text.codec import Codec
 
 DRAIN_SECONDS = 25  # under the 30 that Kubernetes allows
 FAULT_SECONDS = 1  # how long /health reports a fault before the process exits
+
+
+class Identity(NamedTuple):
+    name: str
+    name_required: bool
+    access: Access
 
 
 async def serve_until_stopped(listener: socket.socket, worker: Worker, codec: Codec, identity: Identity) -> None:
@@ -41,7 +50,8 @@ async def serve_until_stopped(listener: socket.socket, worker: Worker, codec: Co
     transport, _ = await loop.create_connection(lambda: link, sock=worker.connection)
     await until(lambda: link.ready or link.lost or signals)
     if engine := link.ready:
-        routes = Routes(link, engine, codec, identity)
+        model = Model(identity.name, identity.name_required, codec, engine.context, engine.vocabulary)
+        routes = Routes(link, model, identity.access, engine.sequences)
         log.addFilter(_without_clients_tracebacks)
         server = web.Server(routes.handle, handler_cancellation=True, access_log=None, logger=log)
         runner = web.ServerRunner(server, shutdown_timeout=1)
@@ -58,7 +68,7 @@ async def serve_until_stopped(listener: socket.socket, worker: Worker, codec: Co
         deadline = time.monotonic() + (FAULT_SECONDS if link.lost else DRAIN_SECONDS)
         if link.sequences and signal.SIGINT not in signals:
             log.info(f"Finishing {link.sequences} sequences, for up to {DRAIN_SECONDS} s. Ctrl-C stops at once.")
-        while (link.sequences or link.lost) and signal.SIGINT not in signals and time.monotonic() < deadline:
+        while (routes.open_calls or link.lost) and signal.SIGINT not in signals and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
             deadline = min(deadline, time.monotonic() + FAULT_SECONDS) if link.lost else deadline
         link.abort(ApiError(503, SHUTTING_DOWN))

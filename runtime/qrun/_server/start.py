@@ -23,7 +23,12 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def serve(
-    artifact: Artifact, options: Options, listener: socket.socket, served_name: str | None, api_key: str | None
+    artifact: Artifact,
+    options: Options,
+    listener: socket.socket,
+    served_name: str | None,
+    api_key: str | None,
+    origins: frozenset[str],
 ) -> None:
     # Until the event loop takes them. An exception from a signal is lost if it lands in a fork or import hook.
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -31,13 +36,15 @@ def serve(
     try:
         import asyncio
 
-        from qrun._server.lifetime import serve_until_stopped
-        from qrun._server.routes import Identity
+        from qrun._server.access import Access
+        from qrun._server.lifetime import Identity, serve_until_stopped
         from qrun._text.codec import Codec
 
         codec = Codec(artifact)
         codec.preload()
-        identity = Identity(served_name or artifact.name, name_required=bool(served_name), api_key=api_key)
+        identity = Identity(
+            served_name or artifact.name, name_required=bool(served_name), access=Access(api_key, origins)
+        )
         asyncio.run(serve_until_stopped(listener, worker, codec, identity))
     finally:
         worker.end(patience=0)
