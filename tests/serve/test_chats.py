@@ -206,6 +206,7 @@ FAMILIES = re.compile(
     r"|deepseek[-_]?(r1|v3(?!\.2)))(?!-asr)|meta-llama|mistralai"
 )
 REAL = [path for folder in FOLDERS for path in sorted(folder.glob("*.jinja")) if FAMILIES.match(path.name)]
+TURN_END = re.compile(r"</s>|<\|(im_end|eot_id|call)\|>|<.end.of.sentence.>|<.tool.output|<\|end\|><\|tool")
 NO_REAL = pytest.param(None, marks=pytest.mark.skip(reason="QCOMPILE_TEST_TEMPLATES names no folder of templates"))
 
 
@@ -253,10 +254,10 @@ def test_real_templates(tmp_path, tokenizer, render, oracle, path):
         expected = read_chat(make_codec(tmp_path, TEMPLATES[form]), [USER], tools=TOOLS).expected
     if replayed.startswith(prompt):
         turn = replayed.removeprefix(prompt)
-    else:  # only those that drop a turn's reasoning may differ before the call
-        assert not tools or "QwQ" in path.name
+    else:  # only those that drop a turn's reasoning, or forbid it, may differ before the call
+        assert not tools or "QwQ" in path.name or expected.start == "answer"
         turn, expected = replayed[replayed.rindex(expected.form.trigger) :], expected._replace(start="answer")
     parser = Parser(expected)
-    parser.feed(re.split(r"</s>|<\|(im_end|eot_id|call)\|>|<.end.of.sentence.>|<\|end\|><\|tool", turn)[0], last=True)
+    parser.feed(TURN_END.split(turn)[0], last=True)
     ((_, name, pieces),) = parser.output.calls
     assert (name, json.loads("".join(pieces)), parser.output.content) == ("weather", ARGUMENTS, [])

@@ -194,7 +194,8 @@ VARIANTS = [
     ("qwen_xml", f"</think>{HERMES_W}", "", "", [W]),
     (
         "llama3",
-        f'<|python_tag|>{{"type": "function", "name": "weather", "parameters": {A}}}; {{"name": "now", "parameters": {{}}}}',
+        f'<|python_tag|>{{"type": "function", "name": "weather", "parameters": {A}}}; '
+        f'{{"name": "now", "parameters": {{}}}}',
         "",
         "",
         [W, N],
