@@ -22,7 +22,7 @@ typedef struct {
     Runs *runs;
     int32_t *tokens;  // of each row
     int32_t *next_rows;  // scratch, for each expert
-    Choice *choices;
+    ExpertChoice *choices;
     i64 count, chosen, experts;
 } Sort;
 
@@ -36,7 +36,7 @@ KERNEL sort_choices(const Sort *a) {
         next_rows[expert] = run.first, rows = run.stop;
     }
     a->runs->count = count, a->runs->cost = rows + count * READING_COST;
-    Choice *choice = a->choices;
+    ExpertChoice *choice = a->choices;
     for (i64 token = 0; token < a->count; token++)
         for (i64 i = 0; i < a->chosen; i++, choice++) a->tokens[choice->row = next_rows[choice->expert]++] = token;
 }
@@ -70,7 +70,7 @@ OUTLINE void project_experts(const ProjectExperts *a, i64 task, i64 unused, Tile
 typedef struct {
     float *output;
     const float *source;
-    const Choice *choices;
+    const ExpertChoice *choices;
     const int32_t *places, *orders;
     i64 count, chosen, width, pitch, by_token;  // otherwise the source has sorted rows too
 } PermuteChoices;
@@ -78,7 +78,7 @@ typedef struct {
 // For a bank whose experts each have their own act-order.
 KERNEL permute_choices(const PermuteChoices *a, i64 task, i64 which) {
     EACH_ROW(token, task, a->count) {
-        Choice choice = a->choices[token * a->chosen + which];
+        ExpertChoice choice = a->choices[token * a->chosen + which];
         if (a->places[choice.expert] < 0) continue;
         const int32_t *order = a->orders + a->places[choice.expert] * a->width;
         const float *from = a->source + (a->by_token ? token : choice.row) * a->pitch;
@@ -92,7 +92,7 @@ typedef struct {
     float *output;
     const float *results;
     const float *shared, *shared_gates;  // either may be null
-    const Choice *choices;
+    const ExpertChoice *choices;
     i64 count, chosen, width, pitch, gate_pitch;
 } Combine;
 
@@ -106,7 +106,7 @@ OUTLINE void add_scaled(float *to, const float *from, float weight, i64 width) {
 KERNEL combine(const Combine *a, i64 task) {
     EACH_ROW(token, task, a->count) {
         float *to = a->output + token * a->pitch;
-        const Choice *choices = a->choices + token * a->chosen;
+        const ExpertChoice *choices = a->choices + token * a->chosen;
         for (i64 i = 0; i < a->chosen; i++)
             add_scaled(to, a->results + choices[i].row * a->pitch, choices[i].weight, a->width);
         if (a->shared) {

@@ -8,10 +8,10 @@ typedef struct {
     int32_t expert;
     float weight;
     int32_t row;  // its place once the step's choices are sorted by expert
-} Choice;
+} ExpertChoice;
 
 typedef struct {
-    Choice *choices;
+    ExpertChoice *choices;
     float *scratch;  // for each token, three rows of `pitch`
     const float *logits;
     const float *bias;  // or null
@@ -76,7 +76,7 @@ static float find_scores(const Route *a, float *scores, float *ratings, const fl
 }
 
 // qrun._plan describes the record.
-static void replay(const Route *a, Choice *choices, const float *logits, int32_t *record) {
+static void replay(const Route *a, ExpertChoice *choices, const float *logits, int32_t *record) {
     for (i64 i = 0; i < a->chosen; i++) {
         record[a->chosen + i] = choices[i].expert;
         if ((uint32_t)record[i] < a->experts) choices[i].expert = record[i];
@@ -89,7 +89,7 @@ KERNEL route(const Route *a, i64 task) {
     EACH_ROW(token, task, a->count) {
         const float *logits = a->logits + token * a->pitch;
         float *scores = a->scratch + 3 * token * a->pitch, *ratings = scores + a->pitch, total = 0;
-        Choice *choices = a->choices + token * a->chosen;
+        ExpertChoice *choices = a->choices + token * a->chosen;
         float fault = find_scores(a, scores, ratings, logits);
         if (a->kept_groups < a->groups) bar_other_groups(a, ratings, ratings + a->pitch);
         for (i64 i = 0; i < a->chosen; i++) choices[i].expert = take_best(ratings, a->experts);
