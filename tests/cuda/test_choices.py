@@ -1,5 +1,6 @@
 """Everything that qrun._choices describes, against float64 NumPy. The CPU runs the same tests as sm90."""
 
+import os
 from array import array
 from dataclasses import replace
 from itertools import pairwise
@@ -8,6 +9,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import qcompile
+import qrun
 from cpu import rig
 from emulator.driver import EmulatedDriver
 from qcompile._targets import cuda as cuda_target
@@ -18,8 +21,10 @@ from qrun._errors import RunError
 from qrun._request import Request, Sampling
 from qrun._sampler import Tallies
 from qrun._step import NOT_FINITE, Limits
+from support import checkpoints
 
 PEAKED, TIED, NEGATIVE, EXTREME, NAN, INFINITE, MINUS_INFINITE, BUNCHED = range(8)
+slow = pytest.mark.skipif(not os.environ.get("QCOMPILE_SLOW_TESTS"), reason="slow: set QCOMPILE_SLOW_TESTS=1")
 BAD_ID, BARRED = 333, np.finfo(np.float32).min
 
 
@@ -30,7 +35,8 @@ def _wide():
     rows[NEGATIVE] = rows[NEGATIVE] / 3 - 50  # all below the zeros that pad a row
     rows[EXTREME, [5, 700]] = -3e38, 3e38
     rows[[NAN, INFINITE, MINUS_INFINITE], BAD_ID] = np.nan, np.inf, -np.inf
-    rows[BUNCHED, np.arange(0, 20483, 4096)[:, None] + np.arange(3)] += 30  # all one thread's, with the last ids
+    rows[BUNCHED, np.arange(0, 20483, 4096)[:, None] + np.arange(3)] = 30, 31, 30  # one thread's, with the last id
+    rows[BUNCHED, 100:110] = 30  # so that the top 20 end among equals
     return rows
 
 
@@ -81,8 +87,8 @@ def bitmask(allowed):
     return np.packbits(np.pad(allowed, (0, -len(allowed) % 32), constant_values=True), bitorder="little").view("<u4")
 
 
-def adjusted(table, request, reply, allowed=None):
-    how, x = request.sampling, table[(request.prompt + reply)[-1]].astype(np.float64)
+def adjusted(row, request, reply, allowed=None):
+    how, x = request.sampling, row.astype(np.float64)
     for token, amount in how.bias:
         x[token] += amount
     for token in set(request.prompt + reply):
@@ -166,13 +172,14 @@ def test_logits_are_adjusted_in_order_and_scored_as_they_were(wide):
     for order in (cases, cases[::-1]):  # the second finds the first's tallies in its rows
         tokens, logprobs, logits = wide.draw(order), wide.device.logprobs(), wide.device.logits(len(order))
         for (request, so_far, allowed), token, scores, got in zip(order, tokens, logprobs, logits, strict=True):
-            want = adjusted(wide.table, request, so_far, allowed)
+            row = wide.table[(request.prompt + so_far)[-1]]
+            want = adjusted(row, request, so_far, allowed)
             np.testing.assert_allclose(got, np.maximum(want, BARRED), rtol=1e-6, atol=1e-6)
             assert want[token] > -np.inf if request.sampling.temperature else token == want.argmax()
             if request.logprobs is None:
                 assert scores is None
             else:
-                assert_logprobs(scores, wide.table[(request.prompt + so_far)[-1]], token, request.logprobs)
+                assert_logprobs(scores, row, token, request.logprobs)
 
 
 def test_given_tokens_are_scored(wide):
@@ -267,7 +274,7 @@ def test_penalties_follow_replies_through_steps_in_flight(open_model):
     def complete(members):
         tokens = device.collect().tolist()
         for i, token, scores in zip(members, tokens, device.logprobs() or [None] * len(tokens), strict=True):
-            assert token == adjusted(table, requests[i], known[i][4:]).argmax()
+            assert token == adjusted(table[known[i][-1]], requests[i], known[i][4:]).argmax()
             if i:
                 assert_logprobs(scores, table[known[i][-1]], token, i)
             known[i].append(token)
@@ -322,3 +329,41 @@ def test_the_cpu_refuses_a_stray_index(cpu_images):
         batch.score(0, [token], listed)
         with pytest.raises(RunError, match=cause):
             bench.device.submit(batch.step())
+
+
+@pytest.mark.parametrize("target", ["cpu", pytest.param("sm90", marks=slow)])
+def test_a_scheduled_reply_keeps_its_penalties_through_a_prefix_hit_and_a_pause(target, drivers, tmp_path):
+    case, rng = checkpoints.safetensors(tmp_path / "model", num_hidden_layers=1), np.random.default_rng(4)
+    shared = rng.integers(300, size=66).tolist()
+    how = Sampling(repetition_penalty=1.5, frequency_penalty=2, presence_penalty=0.3, bias=((7, 20),))
+    requests = [Request([*shared, key], 12, how) for key in range(3)]
+    replies, cached = [[] for _ in requests], []
+    artifact = qcompile.compile(case.path, target=target, output=tmp_path / "artifact")
+    with qrun.load(artifact, max_num_seqs=2) as engine:
+        runner = engine._runner
+        scheduler, submit, logits = runner.scheduler, runner.device.submit, []
+
+        def record(step):
+            submit(step)
+            logits.extend(runner.device.logits(len(step.output_rows)))
+
+        runner.device.submit = record
+        for key, request in enumerate(requests):
+            scheduler.add(key, request)
+        events = []
+        for turn in range(100):
+            if turn in (6, 10):  # the third takes its row meanwhile
+                (scheduler.pause if turn == 6 else scheduler.resume)(0)
+            events += runner.advance()
+            if notes := scheduler.take_notes():
+                cached += [prefill.cached_tokens for prefill in notes.prefills.values()]
+        runner.device.submit = submit
+        whole = [each.prompt + [token for k, token, _ in events if k == key] for key, each in enumerate(requests)]
+        raw = engine.logits_batch(whole)
+    for (key, token, _), got in zip(events, logits, strict=True):
+        want = adjusted(raw[key][len(shared) + len(replies[key])], requests[key], replies[key])
+        np.testing.assert_allclose(got, want, atol=0.05)
+        assert token == got.argmax()
+        replies[key].append(token)
+    assert cached == [0, 64, 64] and [len(reply) for reply in replies] == [12] * 3
+    assert replies[0][:5].count(7) > 1  # so the recount had a repeat to get right
