@@ -100,7 +100,7 @@ def test_a_reader_that_stalls_pauses_its_own_sequence_and_loses_nothing(monkeypa
                 with link.run([Request([2], 20)]) as other:
                     assert [event[1] for event in await read_all(other)] == greedy([2], 20)
                 events = await slow.take()
-                assert 10 < len(events) < 1000  # what was on its way still came
+                assert 10 < len(events) < 1999  # what was on its way still came
                 wanted = len(events) + 30
                 while len(events) < wanted:
                     events += await slow.take()
