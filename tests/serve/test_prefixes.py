@@ -104,13 +104,13 @@ class Client:
 def related_request(chooser, client):
     """Mostly a copy, a fork or a continuation of an earlier one."""
     context, prompt = client.runner.context, []
-    if client.requests and chooser.random() < 0.7:
+    if client.requests and chooser.random() < 0.8:
         key = chooser.randrange(len(client.requests))
         earlier = [token for token in client.requests[key].prompt if token != POISON]
         whole = earlier + client.reply(key)
         prompt = chooser.choice([earlier, whole, whole[: chooser.randint(0, len(whole))]])
     prompt = prompt + chooser.choices(
-        range(POISON), k=chooser.choice([0, 1, 3, 11] if prompt else [1, 2, 3, 5, 14, 25])
+        range(POISON), k=chooser.choice([0, 1, 3, 11] if prompt else [1, 3, 14, 20])
     )
     prompt = prompt[: context - 1]
     if chooser.random() < 0.1:
@@ -136,7 +136,7 @@ def test_any_mix_of_related_requests_gives_each_its_lone_reply_and_frees_everyth
         chooser = random.Random(f"{seed} {kinds} {overlaps}")
         runner = random_runner(chooser, overlaps, kinds, crowded=seed % 3, caching=seed % 8 > 0)
         client, scheduler, cancelled, paused = Client(runner), runner.scheduler, {}, []
-        pace = chooser.choice([0.1, 0.3, 0.7])
+        pace = chooser.choice([0.05, 0.3, 0.7])
         for _ in range(5000):
             while len(client.requests) < 12 and chooser.random() < pace:
                 client.add(related_request(chooser, client))

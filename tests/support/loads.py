@@ -28,7 +28,7 @@ def run_all(runner, requests):
 
 def random_runner(chooser, overlaps, kinds, crowded=False, caching=False):
     """Each pool is often the smallest that can work. A crowded runner admits many sequences, which outgrow it."""
-    page_tokens, context = chooser.choice([1, 2, 4, 16]), chooser.randint(4, 48)
+    page_tokens, context = chooser.choice([1, 2, 4, 16]), chooser.randint(16 if caching else 4, 48)
     tokens, outputs = chooser.choice([1, 2, 5, 5, 16, 16, 64]), chooser.choice([1, 3, 64, 64, 64])
     limits = Limits(tokens, outputs, chooser.randint(1, 9), context)
     if crowded:
@@ -42,7 +42,7 @@ def random_runner(chooser, overlaps, kinds, crowded=False, caching=False):
         )
     if "state" in kinds:
         options["seats"] = min(chooser.choice([2, 3, 9] if crowded else [1, 2, 9]), limits.sequences)
-        options["seats"] += chooser.choice([0, 1, 20]) if caching else 0
+        options["seats"] += chooser.choice([0, 2, 6, 20]) if caching else 0
     if "longrope" in kinds:
         options["long_rope"] = chooser.randint(1, context // 2 + 2)
     pages = -(-context // page_tokens) * chooser.choice([1, 1, 2] if crowded else [1, 2, 9])
