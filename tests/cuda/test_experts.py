@@ -19,6 +19,7 @@ from qcompile_kernels.cuda import banks
 from qcompile_kernels.cuda.layout import Layout
 from qcompile_kernels.cuda.projection import Projection
 from qcompile_kernels.encoding import Encoding
+from qcompile_kernels.toolchains import nvrtc
 from support import stages
 from support.encodings import random_block
 
@@ -144,7 +145,8 @@ def run(rig, case, source, logits, shared, residual):
 
     for launch in program.launches:
         if all(low <= tokens <= (high or tokens) for _, low, high in launch.when):
-            grid = [size * (-(-tokens // per) if by else 1) + plus for size, by, per, plus in launch.grid] or [1]
+            grid = [size * (-(-tokens // per) if by else 1) + plus for size, by, per, plus in launch.grid]
+            assert grid
             rig.launch(program.kernels[launch.kernel], grid, *(resolve(*argument) for argument in launch.arguments))
     return buffers[program.edge(stage.output).name].view(np.float32)
 
@@ -203,6 +205,19 @@ def test_kernels_fit_a_processor(encoding, columns, chosen):
         banks.weighted_sum(bank),
     ):
         assert kernel.threads <= 512 and kernel.shared_bytes <= (227 - 2 * (kernel.symbol == "bank_sum")) * 1024
+
+
+def test_nvrtc_builds_every_kernel():
+    assert {nvrtc.build(k.source).image[:4] for k in layer(CASES["wide"])[1].kernels.values()} == {b"\x7fELF"}
+
+
+def test_routers_lie_side_by_side_in_a_replay_row():
+    program = Program("sm90")
+    for name in ("wide", "deep"):
+        experts.mix(program, layer(CASES[name])[0])
+    routes = [launch.arguments[-2:] for launch in program.launches if launch.kernel.startswith("route")]
+    assert [(start.value, pitch.value) for start, pitch in routes] == [(0, 20), (40, 20)]
+    assert program.routers == [(6, 2), (4, 3)] and program.buffers["replay"].row_bytes == 80
 
 
 def test_too_many_choices_are_refused():

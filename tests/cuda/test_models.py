@@ -2,23 +2,39 @@
 
 import importlib.util
 import json
+import os
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import qcompile
 import qrun
+from qcompile import _checkpoint, _pipeline
+from qcompile._dtypes import resolve
+from qcompile._graph import Routing
+from qcompile._progress import Progress
+from qcompile._reference import evaluate
 from qrun._devices import cuda as cuda_device
 from qrun._devices import cuda_driver
 from qrun._devices.cuda_program import Program
+from qrun._routes import Replay
 from support import checkpoints
+from support.graphs import FAMILIES
 
 ODD_SIZES = {"hidden_size": 144, "intermediate_size": 208, "head_dim": 24, "vocab_size": 321, "num_hidden_layers": 1}
 MIXED_TYPES = {"attn_k": "Q8_0", "ffn_up": "Q4_1", "": "Q4_0"}
+slow = pytest.mark.skipif(not os.environ.get("QCOMPILE_SLOW_TESTS"), reason="slow: set QCOMPILE_SLOW_TESTS=1")
 
 
 def compile_for_hopper(case, folder):
     return qcompile.compile(case.path, target="sm90", output=folder / "artifact")
+
+
+def compile_graph(graph, folder):
+    checkpoint = replace(_checkpoint.load(checkpoints.safetensors(folder / "model").path), graph=graph)
+    return _pipeline.compile_checkpoint(checkpoint, _pipeline.Options(("sm90",), folder / "artifact"), Progress()).path
 
 
 def gguf_case(folder):
@@ -48,6 +64,29 @@ def test_logits_match_transformers(make, limit, drivers, tmp_path):
     assert all(driver.replays for driver in drivers)
 
 
+@slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_matches_the_reference(family, drivers, tmp_path):
+    graph, tokens = FAMILIES[family](), np.random.default_rng(0).integers(300, size=80).tolist()
+    reference = evaluate(graph, tokens, [resolve(graph, "sm90").rounding])
+    want, (rounded,) = reference.logits, reference.rounded.values()
+    limit = 3 * checkpoints.relative_errors(rounded, want).max()  # what f16 between the stages does by itself
+    choices = [routed[0][0] for routed in reference.routed]
+    with qrun.load(compile_graph(graph, tmp_path), device="cuda", max_num_seqs=4) as engine:
+        device = engine._runner.device
+
+        def impose(logits):
+            """With the reference's experts, so that a near-tie cannot fail the test."""
+            return Replay(device, device._plan).run(choices, logits)[0] if choices else logits()
+
+        chunked = impose(lambda: engine.logits(tokens, step=[45, 18, 12, 2, 1, 1, 1]))
+        ragged = impose(lambda: engine.logits_batch([tokens[:5], tokens[:40], tokens[:16]]))
+        unaided = engine.logits(tokens[:12], step=1)
+    for got in (chunked, *ragged):
+        assert checkpoints.relative_errors(got, want[: len(got)]).max() < limit
+    assert np.median(checkpoints.relative_errors(unaided, want[:12])) < limit
+
+
 def clear_reply(case, prompt):
     """The prompt and the oracle's greedy reply, unless rounding could decide one of its tokens."""
     reply = []
@@ -68,9 +107,15 @@ def test_generation_feeds_tokens_back_on_the_device(drivers, tmp_path):
 
 
 @pytest.mark.skipif(cuda_driver.capabilities()[:1] != [90], reason="needs a Hopper GPU")
-def test_dependent_launch_changes_no_bit(monkeypatch, tmp_path):
-    case = checkpoints.gptq(tmp_path / "model", hidden_size=1024, intermediate_size=4096, num_hidden_layers=4)
-    artifact, tokens, runs = compile_for_hopper(case, tmp_path), case.tokens * 8, []
+@pytest.mark.parametrize("family", ["llama", "hybrid"])
+def test_dependent_launch_changes_no_bit(family, monkeypatch, tmp_path):
+    if family == "llama":
+        case = checkpoints.gptq(tmp_path / "model", hidden_size=1024, intermediate_size=4096, num_hidden_layers=4)
+        artifact = compile_for_hopper(case, tmp_path)
+    else:
+        sizes = {"width": 1024, "hidden": 384, "layers": 4, "context": 512, "experts": 32}
+        artifact = compile_graph(FAMILIES[family](routing=Routing(4, "softmax", True), **sizes), tmp_path)
+    tokens, runs = np.random.default_rng(0).integers(300, size=384).tolist(), []
     for overlap in (True, False):
         monkeypatch.setattr(cuda_device, "Program", lambda *a, overlap=overlap: Program(*a, overlap=overlap))
         with qrun.load(artifact) as engine:
@@ -91,10 +136,18 @@ def test_a_wrong_gpu_is_refused_by_name(drivers, monkeypatch, tmp_path):
         qrun.load(artifact, device="cuda")
 
 
-def test_a_checkpoint_from_the_real_tool_conforms(shared, drivers, tmp_path):
+ARCHITECTURES = sorted((Path(__file__).resolve().parents[3] / "shared/checkpoints/architectures").glob("*/case.json"))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["core/bf16-llama", *(pytest.param(f"architectures/{case.parent.name}", marks=slow) for case in ARCHITECTURES)],
+)
+def test_a_checkpoint_from_the_real_tool_conforms(name, shared, drivers, tmp_path):
     spec = importlib.util.spec_from_file_location("conformance", shared / "conformance.py")
     conformance = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(conformance)
-    folder = shared / "checkpoints/core/bf16-llama"
+    folder = shared / "checkpoints" / name
     conformance.build(folder, tmp_path / "artifact", target="sm90")
-    assert conformance.run(folder, tmp_path / "artifact", device="cuda", max_num_seqs=4) < 0.03
+    error = conformance.run(folder, tmp_path / "artifact", device="cuda", max_num_seqs=4)  # raises past its limit
+    assert error < 0.03 or name.startswith("architectures")
