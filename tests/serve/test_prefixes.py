@@ -109,9 +109,7 @@ def related_request(chooser, client):
         earlier = [token for token in client.requests[key].prompt if token != POISON]
         whole = earlier + client.reply(key)
         prompt = chooser.choice([earlier, whole, whole[: chooser.randint(0, len(whole))]])
-    prompt = prompt + chooser.choices(
-        range(POISON), k=chooser.choice([0, 1, 3, 11] if prompt else [1, 3, 14, 20])
-    )
+    prompt = prompt + chooser.choices(range(POISON), k=chooser.choice([0, 1, 3, 11] if prompt else [1, 3, 14, 20]))
     prompt = prompt[: context - 1]
     if chooser.random() < 0.1:
         prompt[chooser.choice([-1, chooser.randrange(len(prompt))])] = POISON
