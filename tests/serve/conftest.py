@@ -39,3 +39,21 @@ def without_template(case, tmp_path_factory):
     (model / "generation_config.json").write_text(json.dumps({"do_sample": True, "temperature": 0.7, "top_k": 1}))
     qcompile.compile(model, target="cpu", output=model.with_name("artifact"))
     return model.with_name("artifact")
+
+
+@pytest.fixture(scope="package")
+def server(artifact):
+    from support.serving import Server
+
+    with Server(artifact, "--threads", 1, "--max-num-batched-tokens", 32) as running:
+        yield running
+        assert "Traceback" not in running.log
+
+
+@pytest.fixture(scope="package")
+def scripted(tmp_path_factory):
+    from support.scripted import ScriptedServer
+
+    with ScriptedServer(tmp_path_factory.mktemp("scripted")) as running:
+        yield running
+        assert "Traceback" not in running.log

@@ -15,13 +15,6 @@ ENDLESS = {"ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
-def server(artifact):
-    with Server(artifact, "--threads", 1, "--max-num-batched-tokens", 32) as running:
-        yield running
-        assert "Traceback" not in running.log
-
-
-@pytest.fixture(scope="module")
 def client(server):
     return server.client()
 

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from support.paced_qrun import FAULT, NAN_AT_ONCE, NAN_LATER
-from support.serving import PACED_QRUN, Server, events, qrun, wait_until
+from support.serving import PACED_QRUN, Server, events, named_events, qrun, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds processes in /proc")
 
@@ -109,6 +109,39 @@ def test_a_killed_engine_fails_its_streams_and_the_process(server):
     os.kill(engine_process(server), signal.SIGKILL)
     assert events(stream)[-1]["error"]["code"] == "engine_failed"
     assert server.process.wait(30) == 1 and "signal 9" in server.log
+
+
+@pytest.mark.parametrize("blow", ["drain", "interrupt", "fault"])
+def test_streams_of_every_api_end_in_their_own_way(artifact, blow):
+    turns, length = [{"role": "user", "content": "a"}], 150 if blow == "drain" else 450
+    bodies = {
+        "chat/completions": {"messages": turns, "max_tokens": length},
+        "responses": {"input": turns, "max_output_tokens": length},
+        "messages": {"messages": turns, "max_tokens": length},
+    }
+    with Server(artifact, "--threads", 1, command=PACED_QRUN) as server:
+
+        def open_all():
+            sent = [server.send(f"/v1/{path}", bodies[path] | {"stream": True, "ignore_eos": True}) for path in bodies]
+            return [connection.getresponse() for connection in sent]
+
+        for stream in open_all():
+            stream.close()
+        wait_until(lambda: server.log.count("finish=cancelled") == 3)
+        streams = open_all()
+        if blow == "fault":
+            assert server.ask("/v1/completions", {"prompt": [FAULT]})[0] == 500
+        else:
+            server.process.send_signal(signal.SIGTERM if blow == "drain" else signal.SIGINT)
+        chat, response, message = (named_events(stream)[-1] for stream in streams)
+        if blow == "drain":
+            assert chat[1]["choices"][0]["finish_reason"] == "length"
+            assert (response[0], message[0]) == ("response.incomplete", "message_stop")
+        else:
+            assert (response[0], message[0]) == ("response.failed", "error")
+            errors = chat[1]["error"], response[1]["response"]["error"], message[1]["error"]
+            assert all(("fell over" if blow == "fault" else "shutting down") in error["message"] for error in errors)
+        assert server.process.wait(30) == (blow == "fault") and "Traceback" not in server.log
 
 
 def test_a_busy_port_is_reported_before_the_artifact_is_opened(tmp_path):

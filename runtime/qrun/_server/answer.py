@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from json.encoder import encode_basestring_ascii as quoted
 from typing import Any, ClassVar
 
-from qrun._notes import Prefill
+from qrun._notes import NO_TOKEN, Prefill
 from qrun._request import Finish, Logprobs
 from qrun._server.calls import Call
 from qrun._server.errors import ApiError
@@ -77,6 +77,9 @@ class AnswerInParts(Answer):
     def add(self, index: int, token: int, finish: Finish | None, logprobs: Logprobs | None) -> str:
         reply = self.reply
         events = "" if reply.tokens else self.begin()
+        if token == NO_TOKEN:
+            reply.finish = finish
+            return events
         for delta in reply.add(token, finish):
             if not self._part or delta.kind not in (self._part.kind, "arguments") or delta.kind == "call":
                 events += self._close(False) + self.open(delta)

@@ -32,7 +32,7 @@ UNSUPPORTED: Unsupported = {
     **dict.fromkeys(("suffix", "grammar"), ("",)),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
     **dict.fromkeys(("json_schema", "structural_tag", "guided_whitespace_pattern", "allowed_token_ids"), ()),
-    **dict.fromkeys(("prompt_logprobs", "truncate_prompt_tokens", "prompt_embeds", "chat_template"), ()),
+    **dict.fromkeys(("prompt_logprobs", "truncate_prompt_tokens", "prompt_embeds", "chat_template", "samplers"), ()),
     **dict.fromkeys(("audio", "web_search_options", "moderation", "reasoning_effort", "reasoning", "thinking"), ()),
     **dict.fromkeys(("thinking_token_budget", "thinking_budget_tokens", "repeat_last_n"), (-1,)),
     "add_special_tokens": (False,),  # a chat's template alone decides on them
@@ -106,7 +106,7 @@ class Generation:
         ids = token_ids(prompt, model.vocabulary, name)
         room = room_for_reply(len(ids), model.context, name, 1 if max_tokens is None else max_tokens)
         if max_tokens is None:
-            max_tokens = min(room, at_most or room)
+            max_tokens = room if at_most is None else min(room, at_most)
         if self._min_tokens > max_tokens:
             raise BadValue(f"min_tokens is more than the {max_tokens} tokens that the reply may have.", "min_tokens")
         return Request(

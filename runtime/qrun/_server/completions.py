@@ -37,11 +37,11 @@ def read(fields: Fields, model: Model) -> "CompletionAnswer":
         if echo:
             echoes.append(each if isinstance(each, str) else codec.decode(request.prompt))
     call = generation.call(requests)
-    if scored is not None and sum(len(each.prompt) for each in call.requests) * (1 + scored) > MOST_KEPT:
+    if echo and sum(len(each.prompt) for each in call.requests) * (1 + (scored or 0)) > MOST_KEPT:
         raise BadValue(
-            f"A request may ask for {MOST_KEPT:,} log probabilities of its prompts, at 1 + logprobs a token. "
+            f"A request may echo {MOST_KEPT:,} tokens, each of which counts 1 + logprobs times. "
             "Send fewer prompts at a time, or lower logprobs.",
-            "logprobs",
+            "logprobs" if scored else "echo",
         )
     return CompletionAnswer(call, echoes, usage)
 

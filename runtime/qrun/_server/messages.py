@@ -39,7 +39,7 @@ _ERROR_TYPES = {
 
 
 def read(fields: Fields, model: Model) -> "MessageAnswer":
-    generation, max_tokens = Generation(fields, model, _read_stops(fields)), token_limit(fields, "max_tokens")
+    generation, max_tokens = Generation(fields, model, _read_stops(fields)), token_limit(fields, "max_tokens", least=0)
     if max_tokens is None:
         raise BadValue("max_tokens is required.", "max_tokens")
     conversation, hides_thinking, eager = _read_conversation(fields, model)

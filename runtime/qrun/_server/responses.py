@@ -33,7 +33,7 @@ _OTHER_NAMES = other_limits("max_output_tokens") | {
     "reasoning_effort": "reasoning.effort",
 }
 # A response repeats these, with these defaults.
-_REPEATED = {
+_REPEATED: dict[str, Any] = {
     **dict.fromkeys(("instructions", "max_output_tokens", "reasoning", "temperature", "top_p", "user")),
     "metadata": {},
     "parallel_tool_calls": True,
@@ -66,6 +66,7 @@ def read(fields: Fields, model: Model) -> "ResponseAnswer":
 
 
 def count_tokens(fields: Fields, model: Model) -> dict[str, Any]:
+    fields.drop("max_output_tokens")
     chat = counted_chat(model, _read_conversation(fields, model)[0])
     return {"object": "response.input_tokens", "input_tokens": len(chat.prompt)}
 

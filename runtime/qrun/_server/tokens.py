@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from qrun._options import BadValue
 from qrun._request import ContextExceeded, token_ids
 from qrun._server.calls import COUNTED_CONTEXT, Model, counted_chat, too_long_to_count
 from qrun._server.chat import read_conversation
@@ -29,7 +30,10 @@ def tokenize(fields: Fields, model: Model) -> dict[str, Any]:
 
 
 def detokenize(fields: Fields, model: Model) -> dict[str, Any]:
-    text = model.codec.decode(token_ids(fields.need("tokens", list), model.vocabulary, "tokens"))
+    ids, most = fields.need("tokens", list), 2 * max(model.context, COUNTED_CONTEXT)
+    if len(ids) > most:
+        raise BadValue(f"tokens may list at most {most} ids. Send them in parts.", "tokens")
+    text = model.codec.decode(token_ids(ids, model.vocabulary, "tokens"))
     return {"prompt": text, "content": text}
 
 
