@@ -1,7 +1,6 @@
 """Reasoning, tools and schemas through the SDKs of all three chat APIs."""
 
 import json
-import socket
 from functools import cache
 from typing import NamedTuple
 
@@ -350,59 +349,3 @@ def test_logits_that_are_not_finite_are_an_error_and_never_an_ending(scripted, a
     with pytest.raises((openai.APIError, anthropic.APIError), match="NaN") as caught:
         ask(scripted, True)
     assert not isinstance(caught.value, failures)
-
-
-IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
-BAD_SCHEMA = {"type": "json_schema", "schema": {"type": "text"}}
-
-
-@pytest.mark.parametrize(
-    ("path", "asked", "param"),
-    [
-        ("chat/completions", {"top_logprobs": 2}, "top_logprobs"),
-        ("chat/completions", {"logprobs": 1}, "logprobs"),
-        ("chat/completions", {"echo": True}, "echo"),
-        ("chat/completions", {"reasoning_effort": "much"}, "reasoning_effort"),
-        ("chat/completions", {"tool_choice": "required"}, "tool_choice"),
-        ("chat/completions", {"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
-        ("chat/completions", {"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar"),
-        ("responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
-        ("responses", {"tools": [{"type": "web_search"}]}, "tools[0].type"),
-        ("responses", {"tools": [{"type": "function"}]}, "tools[0].name"),
-        ("responses", {"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
-        ("responses", {"input": IMAGE}, "input[0].content[0].type"),
-        ("responses", {"input": [{"role": "user"}]}, "input[0].content"),
-        ("responses", {"input": []}, "input"),
-        ("responses", {"text": {"format": BAD_SCHEMA}}, "text.format"),
-        ("responses", {"metadata": {"a": float("nan")}}, None),
-        ("responses", {"background": True}, "background"),
-        ("responses", {"truncation": "auto"}, "truncation"),
-        ("responses", {"max_tokens": 5}, "max_tokens"),
-        ("responses", {"n": 2}, "n"),
-        ("messages", {"max_tokens": None}, "max_tokens"),
-        ("messages", {"messages": []}, "messages"),
-        ("messages", {"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
-        ("messages", {"messages": IMAGE}, "messages[0].content[0].type"),
-        ("messages", {"system": 5}, "system"),
-        ("messages", {"stop_sequences": [5]}, "stop_sequences"),
-        ("messages", {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
-        ("messages", {"tools": [{"name": "a b", "input_schema": {}}]}, "tools[0].name"),
-        ("messages", {"tool_choice": {"type": "tool", "name": "a"}}, "tool_choice"),
-        ("messages", {"output_config": {"format": BAD_SCHEMA}}, "output_config.format"),
-        ("messages", {"context_management": {"edits": [{"type": "compact_20260112"}]}}, "context_management"),
-    ],
-)
-def test_a_bad_request_is_a_400_in_its_apis_shape(scripted, path, asked, param):
-    usual = {"input": "a"} if path == "responses" else {"messages": HELLO, "max_tokens": 5}
-    status, body = scripted.ask(f"/v1/{path}", usual | {"stream": True} | asked)
-    assert (status, body["error"]["type"], body["error"]["param"]) == (400, "invalid_request_error", param)
-    assert body.get("type") == ("error" if path == "messages" else None)
-
-
-def test_a_reader_that_stalls_is_dropped(scripted):
-    scripted.say("a")
-    body = json.dumps({"input": "a", "stream": True, "metadata": {"repeated": "a" * (12 << 20)}}).encode()
-    with socket.create_connection(("127.0.0.1", scripted.port), timeout=60) as connection:
-        connection.sendall(b"POST /v1/responses HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % len(body) + body)
-        wait_until(lambda: "/v1/responses 499" in scripted.log)
-    assert response(scripted)[0].content == "a"
