@@ -13,7 +13,7 @@ demo: $(VENV)/installed
 	$(BIN)/qrun artifacts/demo --prompt "$(QUESTION)" --temperature 0 --max-tokens 128
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/installed-test
 	$(BIN)/ruff check

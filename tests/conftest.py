@@ -5,12 +5,15 @@ import pytest
 
 # Triton reads this when first imported, which transformers may do. Kernel builds switch it off for themselves.
 os.environ["TRITON_INTERPRET"] = "1"
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and idle threads would spin on other tests' cores
 
 
 @pytest.fixture(scope="session", autouse=True)
 def kernel_cache(tmp_path_factory):
     """Tests share one kernel cache, and leave the user's alone."""
-    folder = tmp_path_factory.mktemp("qcompile-cache")
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "qcompile-cache"
+    folder.mkdir(exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("QCOMPILE_CACHE", str(folder))
         yield folder

@@ -4,7 +4,12 @@ from pathlib import Path
 import pytest
 
 CORE = ("bf16-llama", "bf16-qwen3", "gguf-legacy-llama", "gguf-split-qwen2", "gptq-w4-llama")
-FORMATS = sorted(case.name for case in Path(__file__).resolve().parents[3].glob("shared/checkpoints/formats/*/"))
+CHECKPOINTS = Path(__file__).resolve().parents[3] / "shared/checkpoints"
+FORMATS, ARCHITECTURES = (
+    sorted(case.name for case in CHECKPOINTS.glob(f"{kind}/*/")) for kind in ("formats", "architectures")
+)
+
+pytestmark = pytest.mark.usefixtures("one_instruction_set")
 
 
 @pytest.mark.parametrize("case", CORE)
@@ -18,3 +23,9 @@ def test_core_checkpoints_match_their_oracles_on_the_cpu(shared, case):
 def test_every_format_matches_its_oracle_on_the_cpu(shared, case):
     check = runpy.run_path(str(shared / "conformance.py"))["check"]
     assert check(shared / "checkpoints" / "formats" / case, target="cpu") < 0.03
+
+
+@pytest.mark.parametrize("case", ARCHITECTURES)
+def test_every_architecture_matches_its_oracle_on_the_cpu(shared, case):
+    check = runpy.run_path(str(shared / "conformance.py"))["check"]
+    assert check(shared / "checkpoints" / "architectures" / case, target="cpu") < 0.1  # each case has a tighter limit

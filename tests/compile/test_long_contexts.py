@@ -17,6 +17,8 @@ MEDIAN_LIMITS = {"cpu": 0.002, "sm90": 0.02}
 # Windows span several pages and end inside one, and the long rope starts inside a step.
 LONGER = {"sliding_window": 300, "original_max_position_embeddings": 1000}
 
+pytestmark = pytest.mark.usefixtures("one_instruction_set")
+
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("family", FAMILIES)

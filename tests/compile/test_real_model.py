@@ -21,6 +21,8 @@ CASES = {
     "Q4_0": ("smollm2-q4_0.gguf", None, 0.44),
 }
 
+pytestmark = pytest.mark.usefixtures("one_instruction_set")
+
 
 def find(name):
     if name != MODEL:

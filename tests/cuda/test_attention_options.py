@@ -1,6 +1,5 @@
 """Windows, caps, sinks, gates and ropes, through a stage's own launches, against float64."""
 
-import os
 from dataclasses import replace
 from functools import cache, partial
 
@@ -15,6 +14,7 @@ from qcompile._reference import evaluate
 from qcompile._stages import AttendStage, Edge, Scaling
 from support import checkpoints, stages
 from support.graphs import FAMILIES, attention
+from support.marks import slow
 from support.paged_layer import PagedLayer, lower
 
 LENGTHS = (420, 70, 20)
@@ -113,7 +113,7 @@ def test_heads_past_the_limit_are_refused():
         lower(make_stage(2, 1, 320, 8))
 
 
-@pytest.mark.skipif(not os.environ.get("QCOMPILE_SLOW_TESTS"), reason="slow: set QCOMPILE_SLOW_TESTS=1")
+@slow
 def test_a_model_with_gemmas_and_phis_options_matches_the_reference(drivers, tmp_path):
     mixer = partial(attention, norms=True, window=21, cap=1.5, turned=24, gain=1.2, long=True)
     graph = FAMILIES["gemma"](mixers=[mixer], layers=1, long_rope=90)

@@ -1,6 +1,5 @@
 """Everything that qrun._choices describes, against float64 NumPy. The CPU runs the same tests as sm90."""
 
-import os
 from array import array
 from dataclasses import replace
 from itertools import pairwise
@@ -22,9 +21,9 @@ from qrun._request import Request, Sampling
 from qrun._sampler import Tallies
 from qrun._step import NOT_FINITE, Limits
 from support import checkpoints
+from support.marks import slow
 
 PEAKED, TIED, NEGATIVE, EXTREME, NAN, INFINITE, MINUS_INFINITE, BUNCHED = range(8)
-slow = pytest.mark.skipif(not os.environ.get("QCOMPILE_SLOW_TESTS"), reason="slow: set QCOMPILE_SLOW_TESTS=1")
 BAD_ID, BARRED = 333, np.finfo(np.float32).min
 
 

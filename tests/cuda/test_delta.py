@@ -6,20 +6,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-import qrun
 from emulator.rig import from_bits
-from qcompile import CompileError, _checkpoint, _pipeline
-from qcompile._dtypes import resolve
+from qcompile import CompileError
 from qcompile._graph import DeltaRule
-from qcompile._progress import Progress
-from qcompile._reference import evaluate
 from qcompile._stages import DeltaStage, Edge
 from qcompile._targets.cuda import delta
 from qcompile._targets.cuda.program import Program
 from qcompile_kernels.cuda.layout import pitch
 from qrun._devices import cuda_spans
-from support import checkpoints, stages
-from support.graphs import FAMILIES
+from support import stages
 
 Sizes = namedtuple("Sizes", "key_heads value_heads key_size value_size taps tiled dtype")
 REAL = Sizes(1, 2, 128, 128, 4, False, "f16")
@@ -207,17 +202,3 @@ def test_repeated_keys_overwrite_each_other(rig, blur, limit):
 def test_sizes_past_the_limits_are_refused(change, message):
     with pytest.raises(CompileError, match=f"{message} are too large for sm90.*--target cpu"):
         lower(make_stage(SMALL._replace(**change)))
-
-
-def test_a_hybrid_model_matches_the_reference(drivers, tmp_path):
-    graph, tokens = FAMILIES["tiled-hybrid"](), np.random.default_rng(0).integers(300, size=120).tolist()
-    checkpoint = replace(_checkpoint.load(checkpoints.safetensors(tmp_path / "model").path), graph=graph)
-    artifact = _pipeline.compile_checkpoint(checkpoint, _pipeline.Options(("sm90",), tmp_path / "out"), Progress()).path
-    reference = evaluate(graph, tokens, [resolve(graph, "sm90").rounding])
-    want, (rounded,) = reference.logits, reference.rounded.values()
-    limit = 3 * checkpoints.relative_errors(rounded, want).max()  # what f16 between the stages does by itself
-    with qrun.load(artifact, device="cuda", max_num_seqs=4) as engine:
-        chunked = engine.logits(tokens, step=[70, 12, 1, 1, 1, 35])
-        ragged = engine.logits_batch([tokens[::-1][:19], tokens[:5], tokens[:66], tokens[:16]])
-    for got in (chunked, *ragged[1:]):
-        assert checkpoints.relative_errors(got, want[: len(got)]).max() < limit

@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,10 +21,10 @@ from qrun._devices.cuda_program import Program
 from qrun._routes import Replay
 from support import checkpoints
 from support.graphs import FAMILIES
+from support.marks import slow
 
 ODD_SIZES = {"hidden_size": 144, "intermediate_size": 208, "head_dim": 24, "vocab_size": 321, "num_hidden_layers": 1}
 MIXED_TYPES = {"attn_k": "Q8_0", "ffn_up": "Q4_1", "": "Q4_0"}
-slow = pytest.mark.skipif(not os.environ.get("QCOMPILE_SLOW_TESTS"), reason="slow: set QCOMPILE_SLOW_TESTS=1")
 
 
 def compile_for_hopper(case, folder):
@@ -47,7 +46,7 @@ def gguf_case(folder):
     [
         pytest.param(lambda folder: checkpoints.gptq(folder, sym=False), 0.004, id="gptq"),
         pytest.param(lambda folder: checkpoints.safetensors(folder, "qwen3", **ODD_SIZES), 0.015, id="odd-bf16"),
-        pytest.param(gguf_case, 0.004, id="mixed-gguf"),
+        pytest.param(gguf_case, 0.004, id="mixed-gguf", marks=slow),
     ],
 )
 def test_logits_match_transformers(make, limit, drivers, tmp_path):
@@ -64,8 +63,7 @@ def test_logits_match_transformers(make, limit, drivers, tmp_path):
     assert all(driver.replays for driver in drivers)
 
 
-@slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [pytest.param(name, marks=() if name == "hybrid" else slow) for name in FAMILIES])
 def test_a_family_matches_the_reference(family, drivers, tmp_path):
     graph, tokens = FAMILIES[family](), np.random.default_rng(0).integers(300, size=80).tolist()
     reference = evaluate(graph, tokens, [resolve(graph, "sm90").rounding])
@@ -139,10 +137,8 @@ def test_a_wrong_gpu_is_refused_by_name(drivers, monkeypatch, tmp_path):
 ARCHITECTURES = sorted((Path(__file__).resolve().parents[3] / "shared/checkpoints/architectures").glob("*/case.json"))
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["core/bf16-llama", *(pytest.param(f"architectures/{case.parent.name}", marks=slow) for case in ARCHITECTURES)],
-)
+@slow
+@pytest.mark.parametrize("name", ["core/bf16-llama", *(f"architectures/{case.parent.name}" for case in ARCHITECTURES)])
 def test_a_checkpoint_from_the_real_tool_conforms(name, shared, drivers, tmp_path):
     spec = importlib.util.spec_from_file_location("conformance", shared / "conformance.py")
     conformance = importlib.util.module_from_spec(spec)

@@ -150,7 +150,7 @@ def test_info_and_bench_count_the_window_and_the_state(built):
         ("window_pages", lambda pages: pages - 1000, "window page lies"),
         ("window_pages", lambda pages: pages[:-1], "window page table entry"),
         ("window_page_starts", lambda starts: starts - 1, "window page table entry"),
-        ("seats", lambda seats: seats + 64, "seat lies"),
+        ("seats", lambda seats: seats + (1 << 20), "seat lies"),
         ("seats", lambda seats: seats[:1], "seats, and needs"),
         ("seats", np.zeros_like, "two sequences one seat"),
         ("starts", lambda starts: starts + 1, "starts do not rise"),

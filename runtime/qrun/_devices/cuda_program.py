@@ -60,7 +60,7 @@ class Program:
             key = launch.kernel, launch.grid, self._overlap and kernel.overlaps and index > 0
             if key not in configs:
                 grid = [size * (-(-counts[by] // per) if by else 1) + plus for size, by, per, plus in launch.grid]
-                configs[key] = self._driver.configure(kernel, [*grid, 1, 1][:3], key[2])
+                configs[key] = self._driver.configure(kernel, [*grid, 1, 1, 1][:3], key[2])
             self._driver.launch(self._functions[launch.kernel], configs[key], ctypes.addressof(parameters))
 
     def _choose(self, counts: Counts) -> list[tuple[Launch, ctypes.Array[ctypes.c_void_p]]]:
