@@ -55,7 +55,8 @@ def score(folder: Path, label: str, model: str, arguments: str) -> tuple[dict[st
     if done.returncode:
         raise click.ClickException(done.stderr[-3000:])
     results = json.loads(next((folder / label).rglob("results_*.json")).read_bytes())["results"]
-    metrics, answers = {}, {}
+    metrics: dict[str, float] = {}
+    answers = {}
     for name, task in TASKS.items():
         metrics |= {each["metric"]: results[name][f"{each['metric']},none"] for each in task["metric_list"]}
         lines = next((folder / label).rglob(f"samples_{name}_*.jsonl")).read_text().splitlines()

@@ -12,9 +12,9 @@ from qrun._artifact import Artifact
 from qrun._errors import RunError
 from qrun._interrupts import deferred_interrupts
 from qrun._options import BadValue, Options, ordered, whole_number
-from qrun._request import NOT_FINITE_MESSAGE, Request, choose_sampling, room_for_reply, token_ids
+from qrun._request import NOT_FINITE_MESSAGE, Finish, Request, choose_sampling, room_for_reply, token_ids
 from qrun._text.codec import Codec
-from qrun._text.reply import Reply, stop_strings
+from qrun._text.reply import ChatReply, Reply, stop_strings
 
 if TYPE_CHECKING:
     from qrun._runner import Chunking, Logits
@@ -132,7 +132,8 @@ class Engine:
             presence_penalty=presence_penalty,
         )
         pieces: list[str] = []
-        self._stream(request, Reply(codec, () if is_chat else request.prompt, stop_strings(stop)), pieces.append)
+        reply = Reply(codec, () if is_chat else request.prompt, stop_strings(stop))
+        self._stream(request, reply, lambda token, finish: pieces.append(reply.add(token, finish)))
         return "".join(pieces)
 
     def _request(
@@ -153,7 +154,8 @@ class Engine:
             frozenset(() if ignore_eos else settings.stop_ids),
         )
 
-    def _stream(self, request: Request, reply: Reply, emit: Callable[[str], object]) -> None:
+    def _stream(self, request: Request, reply: Reply | ChatReply, take: Callable[[int, Finish | None], object]) -> None:
+        """`take` must add each token to the reply."""
         runner = self._runner
         with self._turn() as check_interrupt:
             runner.scheduler.add(0, request)
@@ -163,7 +165,7 @@ class Engine:
                     for _, token, finish in runner.advance():
                         if finish == "not_finite":
                             raise RunError(NOT_FINITE_MESSAGE)
-                        emit(reply.add(token, finish))
+                        take(token, finish)
             finally:
                 runner.drop_all()
 

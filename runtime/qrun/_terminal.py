@@ -1,4 +1,4 @@
-"""The modes that talk to a terminal. Only the model's text goes to stdout in --prompt and --chat."""
+"""The modes that talk to a terminal. In --prompt and --chat the answer goes to stdout, and reasoning to stderr."""
 
 import io
 import sys
@@ -10,9 +10,10 @@ from qrun._artifact import Artifact
 from qrun._engine import Engine
 from qrun._errors import RunError
 from qrun._options import BadValue, Options
-from qrun._request import ContextExceeded, Request
+from qrun._request import ContextExceeded, Finish, Request
+from qrun._text.chat import read_chat
 from qrun._text.codec import Codec, NoChatTemplate
-from qrun._text.reply import Reply
+from qrun._text.reply import ChatReply, Reply
 
 
 def check(artifact: Artifact, options: Options) -> None:
@@ -27,12 +28,13 @@ def prompt(
 ) -> None:
     codec = Codec(artifact)
     try:
-        ids = codec.encode_raw(text) if raw else codec.encode_chat([{"role": "user", "content": text}])
+        asked = None if raw else read_chat(codec, [{"role": "user", "content": text}])
     except NoChatTemplate as error:
         raise RunError(f"{error} Add --raw.") from None
+    ids = asked.prompt if asked else codec.encode_raw(text)
     with Engine(artifact, options, codec) as engine:
         request = engine._request(ids, max_tokens, temperature)
-        _show_reply(engine, request, Reply(codec, ids if raw else ()), [])
+        _show_reply(engine, request, asked.reply() if asked else Reply(codec, ids), [])
 
 
 def chat(artifact: Artifact, options: Options, max_tokens: int | None, temperature: float | None) -> None:
@@ -57,8 +59,8 @@ def chat(artifact: Artifact, options: Options, max_tokens: int | None, temperatu
             elif line:
                 messages, pieces = [*history, {"role": "user", "content": line}], list[str]()
                 try:
-                    request = engine._request(codec.encode_chat(messages), max_tokens, temperature)
-                    _show_reply(engine, request, Reply(codec), pieces)
+                    asked = read_chat(codec, messages)
+                    _show_reply(engine, engine._request(asked.prompt, max_tokens, temperature), asked.reply(), pieces)
                 except (BadValue, KeyboardInterrupt) as error:
                     if not interactive:
                         raise
@@ -77,18 +79,34 @@ def _read_line(interactive: bool) -> str | None:
         return None
 
 
-def _show_reply(engine: Engine, request: Request, reply: Reply, pieces: list[str]) -> None:
+def _show_reply(engine: Engine, request: Request, reply: Reply | ChatReply, pieces: list[str]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # the terminal's encoding may lack a character
 
-    def show(text: str) -> None:
-        pieces.append(text)
-        print(text, end="", flush=True)
+    line_open = False  # on stderr
+
+    def show(text: str, reasoning: bool = False) -> None:
+        nonlocal line_open
+        if line_open and not reasoning:
+            print("\n", file=sys.stderr)
+        line_open = reasoning
+        if not reasoning:
+            pieces.append(text)
+        print(text, end="", file=sys.stderr if reasoning else sys.stdout, flush=True)
+
+    def take(token: int, finish: Finish | None) -> None:
+        if isinstance(reply, Reply):
+            show(reply.add(token, finish))
+            return
+        for delta in reply.add(token, finish):
+            show(delta.text, reasoning=delta.kind == "reasoning")
 
     try:
-        engine._stream(request, reply, show)
+        engine._stream(request, reply, take)
     finally:
-        if pieces:
+        if line_open:
+            print(file=sys.stderr)
+        if reply.tokens:
             print(flush=True)
     if reply.finish == "length" and len(request.prompt) + reply.tokens == engine._runner.context:
         click.echo(f"qrun: The reply was cut at the end of the context, {engine._runner.context} tokens.", err=True)

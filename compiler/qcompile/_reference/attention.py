@@ -38,7 +38,9 @@ def attend_latent(latent: Latent, query: Tensor, compressed: Tensor, cached: Cac
         return cached(torch.cat(pairs, dim=-1))
 
     key_up, value_up = (
-        cached(tensor(up.read(0, up.rows).weights()).expand(len(query), -1, -1)).unflatten(1, (latent.heads, -1))
+        cached(
+            tensor(up.read(0, up.rows).weights().reshape(latent.heads, -1, up.columns)).expand(len(query), -1, -1, -1)
+        )
         for up in (latent.key_up, latent.value_up)
     )
     heads = slices(query, latent.plain + latent.turned)

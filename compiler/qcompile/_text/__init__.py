@@ -15,7 +15,12 @@ END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<\uff5cend\
 # gpt-oss replies in several messages, each closed by <|end|>. Only these end its turn.
 HARMONY_ENDS = ("<|return|>", "<|call|>")
 HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
-SAMPLING_RANGES = {"temperature": (0, 1e6), "top_p": (0, 1), "top_k": (-1, 1 << 31), "min_p": (0, 1)}
+SAMPLING_RANGES: dict[str, tuple[float, float]] = {
+    "temperature": (0, 1e6),
+    "top_p": (0, 1),
+    "top_k": (-1, 1 << 31),
+    "min_p": (0, 1),
+}
 SAMPLING_RANGES |= {"repetition_penalty": (0.01, 100), "presence_penalty": (-2, 2), "frequency_penalty": (-2, 2)}
 
 
