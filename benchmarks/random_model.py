@@ -43,7 +43,8 @@ DEFAULT_SHAPES: dict[str, dict[str, Any]] = {
 }
 _DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
 _ROW_SHIFT_BYTES = 74
-_NORMS_ADD_ONE = ("gemma", "qwen3_next", "qwen3_5")
+_HYBRIDS = ("qwen3_next", "qwen3_5")
+_NORMS_ADD_ONE = ("gemma", *_HYBRIDS)
 _LOG_DECAY = -4  # so that a recurrent state lasts some tens of tokens
 
 
@@ -208,4 +209,7 @@ def _stored_as(name: str, shape: tuple[int, ...], format: Format, layers: int, m
     if format.parts and len(shape) == 2 and suffix == "weight" and format.quantizes(place):
         yield from format.parts(place)
     else:
-        yield Part(suffix, format.dense, shape, partial(normal, format.dense, 0, shape[-1] ** -0.5))
+        # Random recurrent layers amplify rounding until the self-test is blunt, unless the stream outweighs them.
+        steadied = module.endswith("embed_tokens") and model_type.startswith(_HYBRIDS)
+        spread = layers**0.5 if steadied else shape[-1] ** -0.5
+        yield Part(suffix, format.dense, shape, partial(normal, format.dense, 0, spread))
