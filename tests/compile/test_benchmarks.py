@@ -17,6 +17,7 @@ from qrun._artifact import Artifact
 from random_formats import FORMATS
 from random_model import DEFAULT_SHAPES, RandomModel, llama_shapes, transformers_shapes
 from support.editing import matrices, values
+from support.marks import slow
 
 BENCHMARKS = Path(random_checkpoint.__file__).parent
 SMALL = {
@@ -117,6 +118,7 @@ def test_gguf_py_reads_the_same_weights(make):
         np.testing.assert_array_equal(values(matrices(load(path).graph)[ours]), expected)
 
 
+@slow
 def test_format_speed(make, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     flags = ["--shapes", tmp_path / "shapes.json", "--shape=small", "--layers=2", "--target=cpu", "--context=32"]
@@ -139,6 +141,7 @@ def test_serve_speed(pristine):
     assert one["bandwidth_share"] == pytest.approx(one["tokens_per_second"] * step_bytes / 10e9)
 
 
+@slow
 def test_compile_cost(tiny, tmp_path):
     result = measured("compile_cost.py", tiny.path, "--target=cpu", "-o", tmp_path / "kept")
     assert 0.05 < result["peak_private_gigabytes"] < 4

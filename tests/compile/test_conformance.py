@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from support.marks import slow
+
 CORE = ("bf16-llama", "bf16-qwen3", "gguf-legacy-llama", "gguf-split-qwen2", "gptq-w4-llama")
 CHECKPOINTS = Path(__file__).resolve().parents[3] / "shared/checkpoints"
 FORMATS, ARCHITECTURES = (
@@ -19,6 +21,7 @@ def test_core_checkpoints_match_their_oracles_on_the_cpu(shared, case):
     assert check(shared / "checkpoints" / "core" / case, target="cpu") < 0.03
 
 
+@slow
 @pytest.mark.parametrize("case", FORMATS)
 def test_every_format_matches_its_oracle_on_the_cpu(shared, case):
     check = runpy.run_path(str(shared / "conformance.py"))["check"]

@@ -45,7 +45,9 @@ def gguf_case(folder):
     ("make", "limit"),
     [
         pytest.param(lambda folder: checkpoints.gptq(folder, sym=False), 0.004, id="gptq"),
-        pytest.param(lambda folder: checkpoints.safetensors(folder, "qwen3", **ODD_SIZES), 0.015, id="odd-bf16"),
+        pytest.param(
+            lambda folder: checkpoints.safetensors(folder, "qwen3", **ODD_SIZES), 0.015, id="odd-bf16", marks=slow
+        ),
         pytest.param(gguf_case, 0.004, id="mixed-gguf", marks=slow),
     ],
 )
