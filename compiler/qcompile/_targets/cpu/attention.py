@@ -5,7 +5,8 @@ from typing import NamedTuple
 from qcompile._errors import CompileError
 from qcompile._graph import Vector
 from qcompile._stages import AttendStage, Scaling
-from qcompile._targets.cpu.program import NULL, Program, pitch, row_runs, step_input
+from qcompile._targets.cpu.program import Program, pitch, row_runs
+from qcompile._targets.draft import NULL, step_input
 from qcompile_kernels.cpu.attention import LARGEST_HEAD, SEGMENT, AttentionShape, Shape
 from qcompile_kernels.cpu.library import ROW_RUN
 from qrun._plan import Argument, Buffer, Extent

@@ -5,7 +5,8 @@ import numpy as np
 from qcompile._errors import CompileError
 from qcompile._graph import DeltaRule, Vector
 from qcompile._stages import DeltaStage
-from qcompile._targets.cpu.program import Parameter, Program, pitch, step_input
+from qcompile._targets.cpu.program import Parameter, Program, pitch
+from qcompile._targets.draft import step_input
 from qcompile_kernels.cpu.layout import round_up
 from qcompile_kernels.cpu.library import DELTA_COLUMNS, MOST_TAPS
 from qrun._plan import Argument, Buffer, Extent

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from qcompile._stages import Bank, Edge, ExpertsStage, Stage
-from qcompile._targets.cpu.program import NULL, Program, count, pitch, row_runs, step_input
+from qcompile._targets.cpu.program import Program, count, pitch, row_runs
 from qcompile._targets.cpu.projection import Project, operand
+from qcompile._targets.draft import NULL, step_input
 from qcompile_kernels.cpu.layout import PANEL, Layout
 from qcompile_kernels.cpu.library import EPILOGUES
 from qrun._plan import REPLAY, REPLAY_ROWS, REPLAYING, Argument, Buffer, Extent, Router

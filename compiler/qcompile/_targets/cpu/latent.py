@@ -6,8 +6,9 @@ from qcompile._errors import CompileError
 from qcompile._matrix import Matrix, pick, spaced
 from qcompile._stages import Edge, LatentStage, Scaling
 from qcompile._targets.cpu.attention import Attend, read_cache, turns
-from qcompile._targets.cpu.program import NULL, Program, count, pitch, row_runs
+from qcompile._targets.cpu.program import Program, count, pitch, row_runs
 from qcompile._targets.cpu.projection import Project
+from qcompile._targets.draft import NULL
 from qcompile_kernels.cpu.attention import LARGEST_HEAD, LatentShape
 from qcompile_kernels.cpu.layout import PANEL, Layout, round_up
 from qcompile_kernels.cpu.library import EPILOGUES, PROJECT_RUN

@@ -7,30 +7,23 @@ import numpy as np
 from qcompile._graph import Vector
 from qcompile._matrix import Matrix
 from qcompile._stages import GATE_RUN, Edge
-from qcompile._targets.lowered import Weights
+from qcompile._targets.draft import NULL, Draft
 from qcompile_kernels.activation import Activation
 from qcompile_kernels.cpu.attention import PAGE_TOKENS
 from qcompile_kernels.cpu.layout import PANEL, Layout, round_up
 from qcompile_kernels.cpu.library import MACHINES, POOL_FILE, ROW_RUN, Library, activation_terms
 from qcompile_kernels.source import Binary
-from qrun._plan import Argument, Buffer, CacheGroup, Extent, Kernel, Launch, Plan, Router
+from qrun._plan import Argument, Buffer, Extent, Kernel, Launch, Plan
 
-NULL = Argument("null")
 Parameter = Argument | int | float
 
 
-class Program:
+class Program(Draft):
     def __init__(self, machine: str) -> None:
         self.machine = machine
-        self.weights = Weights()
+        super().__init__(PAGE_TOKENS)
         self.library = Library(GATE_RUN)
-        self.buffers: dict[str, Buffer] = {}
-        self.launches: list[Launch] = []
-        self.caches = {"kv": CacheGroup(PAGE_TOKENS, (), "")}
-        self.state_bytes: list[int] = []
-        self.routers: list[Router] = []
         self.replay_pitch = 0  # in bytes, for all the routers
-        self.vocabulary = 0
         self.roundings: dict[Edge, tuple[int, int]] = {}  # the block and middle of an edge's fresh int8 copy
         self.rounded_blocks: set[int] = set()
         self.unrounded: set[str] = set()  # the kinds of quantized weights that have no integer dot product
@@ -59,15 +52,6 @@ class Program:
         known = self.buffers.setdefault(name, buffer)
         assert known == buffer, name
         return Argument("buffer", name)
-
-    def cache(self, page_bytes: int, dtype: str, window: int = 0) -> Argument:
-        """Add a layer to the group that it belongs in."""
-        name = "window" if window else "kv"
-        group = self.caches.get(name, CacheGroup(PAGE_TOKENS, (), "", window))
-        assert group.window == window
-        dtypes = "+".join(sorted({dtype, *group.dtype.split("+")} - {""}))
-        self.caches[name] = group._replace(page_bytes=(*group.page_bytes, page_bytes), dtype=dtypes)
-        return Argument("cache", name, len(group.page_bytes))
 
     def edge(self, edge: Edge, column: int = 0) -> Argument:
         assert edge.dtype == "f32"
@@ -100,10 +84,6 @@ def pitch(width: int) -> int:
 
 def count(edge: Edge) -> Argument:
     return Argument("count", edge.rows)
-
-
-def step_input(name: str) -> Argument:
-    return Argument("input", name)
 
 
 def row_runs(edge: Edge) -> Extent:

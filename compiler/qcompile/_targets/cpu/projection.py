@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from qcompile._stages import Edge, ProjectStage
-from qcompile._targets.cpu.program import NULL, Program, count, pitch, row_runs
+from qcompile._targets.cpu.program import Program, count, pitch, row_runs
+from qcompile._targets.draft import NULL
 from qcompile_kernels.cpu.layout import PANEL, Layout
 from qcompile_kernels.cpu.library import EPILOGUES, PROJECT_RUN, rounded_bytes
 from qrun._plan import Argument, Buffer, Extent

@@ -2,7 +2,8 @@
 
 from qcompile._errors import CompileError
 from qcompile._stages import CapStage, EmbedStage, GateStage, NormAddStage, NormStage, PermuteStage
-from qcompile._targets.cpu.program import NULL, Program, count, pitch, row_runs, step_input
+from qcompile._targets.cpu.program import Program, count, pitch, row_runs
+from qcompile._targets.draft import NULL, step_input
 from qcompile_kernels.cpu.layout import Layout
 from qrun._plan import Extent
 

@@ -1,7 +1,8 @@
 """Launches that choose tokens from the logits. In most steps only `sample` has any tasks."""
 
 from qcompile._stages import Edge
-from qcompile._targets.cpu.program import Program, pitch, step_input
+from qcompile._targets.cpu.program import Program, pitch
+from qcompile._targets.draft import step_input
 from qrun._choices import buffers
 from qrun._plan import Buffer, Extent
 

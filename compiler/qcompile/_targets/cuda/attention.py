@@ -6,7 +6,8 @@ import numpy as np
 
 from qcompile._errors import CompileError
 from qcompile._stages import AttendStage
-from qcompile._targets.cuda.program import Program, step_input
+from qcompile._targets.cuda.program import Program
+from qcompile._targets.draft import step_input
 from qcompile_kernels.cuda import attention
 from qrun._plan import Argument, Buffer, Condition, Extent
 
@@ -30,7 +31,7 @@ def attend(program: Program, stage: AttendStage) -> None:
         sinks=stage.sinks is not None,
         gated=stage.gated,
     )
-    cache = program.cache(attention.PAGE_TOKENS, h.page_bytes, h.dtype, stage.window)
+    cache = program.cache(h.page_bytes, h.dtype, stage.window)
     queries = program.buffer(f"queries.{h.heads}x{h.padded}", Buffer(h.heads * h.padded * 2, "tokens"))
     partials = program.buffer(f"partials.{h.shares}x{h.partial_bytes}", Buffer(h.partial_bytes, h.shares))
     group = "window_" if stage.window else ""

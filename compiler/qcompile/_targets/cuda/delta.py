@@ -2,7 +2,8 @@
 
 from qcompile._errors import CompileError
 from qcompile._stages import DeltaStage
-from qcompile._targets.cuda.program import Program, step_input
+from qcompile._targets.cuda.program import Program
+from qcompile._targets.draft import step_input
 from qcompile_kernels.cuda import delta
 from qcompile_kernels.cuda.projection import DECODE_TOKENS
 from qrun._plan import Argument, Buffer, Condition, Extent

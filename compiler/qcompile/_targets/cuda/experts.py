@@ -6,7 +6,8 @@ import numpy as np
 
 from qcompile._errors import CompileError
 from qcompile._stages import Bank, Edge, ExpertsStage
-from qcompile._targets.cuda.program import NULL, Operand, Program, step_input
+from qcompile._targets.cuda.program import Operand, Program
+from qcompile._targets.draft import NULL, step_input
 from qcompile_kernels.cuda import banks, routing, rowwise
 from qcompile_kernels.cuda.banks import BankShape
 from qcompile_kernels.cuda.layout import pitch

@@ -7,9 +7,10 @@ from qcompile._errors import CompileError
 from qcompile._graph import Latent
 from qcompile._matrix import Matrix
 from qcompile._stages import LatentStage
-from qcompile._targets.cuda.program import Program, step_input
+from qcompile._targets.cuda.program import Program
+from qcompile._targets.draft import step_input
 from qcompile_kernels.cuda import latent as kernels
-from qcompile_kernels.cuda.attention import PAGE_TOKENS, ROPE_WARPS
+from qcompile_kernels.cuda.attention import ROPE_WARPS
 from qcompile_kernels.cuda.latent import Latents
 from qrun._plan import Argument, Buffer, Condition, Extent
 
@@ -22,7 +23,7 @@ def attend(program: Program, stage: LatentStage) -> None:
     shape = Latents(latent.heads, latent.rank, latent.plain, latent.turned, latent.value_size, *dtypes)
     key_up = _matrix(program, shape, latent.key_up, shape.padded_rank, shape.padded_plain)
     value_up = _matrix(program, shape, latent.value_up, shape.padded_value, shape.padded_rank)
-    cache = program.cache(PAGE_TOKENS, shape.page_bytes, shape.dtype)
+    cache = program.cache(shape.page_bytes, shape.dtype)
     query_size = shape.padded_plain + shape.padded_turned
     queries = program.buffer(f"queries.{shape.heads}x{query_size}", Buffer(shape.heads * query_size * 2, "tokens"))
 

@@ -11,16 +11,14 @@ from qcompile._stages import (
     Edge,
     Scaling,
 )
-from qcompile._targets.lowered import Weights
+from qcompile._targets.draft import NULL, Draft
 from qcompile_kernels.cuda import attention
 from qcompile_kernels.cuda.kernel import Unbuilt
 from qcompile_kernels.cuda.layout import STRIP_ROWS, Layout, pitch
 from qcompile_kernels.cuda.projection import DECODE_TOKENS
 from qcompile_kernels.encoding import STORAGE
 from qcompile_kernels.source import Binary
-from qrun._plan import Argument, Buffer, CacheGroup, Condition, Extent, Kernel, Launch, Plan, Router
-
-NULL = Argument("null")
+from qrun._plan import Argument, Buffer, Condition, Extent, Kernel, Launch, Plan
 
 
 @dataclass(frozen=True)
@@ -32,18 +30,13 @@ class Operand:
     when: Condition
 
 
-class Program:
+class Program(Draft):
     def __init__(self, target: str) -> None:
         self.target = target
-        self.weights = Weights()
+        super().__init__(attention.PAGE_TOKENS)
         self.kernels: dict[str, Unbuilt] = {}
-        self.buffers = {"sampled": Buffer(4, "outputs")}
-        self.launches: list[Launch] = []
-        self.caches = {"kv": CacheGroup(attention.PAGE_TOKENS, (), "")}
-        self.state_bytes: list[int] = []
-        self.routers: list[Router] = []
+        self.buffer("sampled", Buffer(4, "outputs"))
         self.notes: dict[str, None] = {}  # for the report, each once
-        self.vocabulary = 0
 
     def plan(self, binaries: Mapping[str, Binary]) -> Plan:
         facts = {name: binaries[kernel.source.file].facts for name, kernel in self.kernels.items()}
@@ -85,14 +78,6 @@ class Program:
         self.buffers[name] = buffer
         return Argument("buffer", name)
 
-    def cache(self, page_tokens: int, page_bytes: int, dtype: str, window: int = 0) -> Argument:
-        """Add a layer to the group that it belongs in."""
-        name = "window" if window else "kv"
-        group = self.caches.get(name, CacheGroup(page_tokens, (), dtype, window))
-        assert (group.page_tokens, group.window) == (page_tokens, window)
-        self.caches[name] = group._replace(page_bytes=(*group.page_bytes, page_bytes), dtype=dtype)
-        return Argument("cache", name, len(group.page_bytes))
-
     def edge(self, edge: Edge, decode: bool = False) -> Argument:
         """Each column order has its own buffer, so that padding is never written and stays zero."""
         name = "logits" if edge.role == "logits" else f"{edge.role}.{edge.rows}.{edge.width}.{edge.dtype}"
@@ -116,7 +101,3 @@ class Program:
         if scaling is None:
             return [NULL, Argument("float")]
         return [self.vector("norm", scaling.weight), Argument("float", value=scaling.epsilon)]
-
-
-def step_input(name: str) -> Argument:
-    return Argument("input", name)

@@ -3,7 +3,8 @@
 from qcompile._stages import (
     ProjectStage,
 )
-from qcompile._targets.cuda.program import NULL, Program
+from qcompile._targets.cuda.program import Program
+from qcompile._targets.draft import NULL
 from qcompile_kernels.cuda import projection
 from qcompile_kernels.cuda.layout import pitch
 from qcompile_kernels.cuda.projection import GemvTile, Projection

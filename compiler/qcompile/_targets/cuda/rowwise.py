@@ -10,7 +10,8 @@ from qcompile._stages import (
     NormStage,
     PermuteStage,
 )
-from qcompile._targets.cuda.program import NULL, Program, step_input
+from qcompile._targets.cuda.program import Program
+from qcompile._targets.draft import NULL, step_input
 from qcompile_kernels.cuda import rowwise
 from qrun._plan import Argument, Condition, Extent
 

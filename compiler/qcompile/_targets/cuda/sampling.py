@@ -1,7 +1,8 @@
 """Launches that choose tokens from the logits. Most steps run only `sample`."""
 
 from qcompile._stages import Edge
-from qcompile._targets.cuda.program import Program, step_input
+from qcompile._targets.cuda.program import Program
+from qcompile._targets.draft import step_input
 from qcompile_kernels.cuda import choices, rowwise
 from qcompile_kernels.cuda.layout import pitch
 from qrun._choices import buffers
