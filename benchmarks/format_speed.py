@@ -6,7 +6,6 @@ python benchmarks/format_speed.py gptq awq q4_k_m --target cpu --layers 1
 
 import json
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -18,6 +17,7 @@ from typing import Any
 
 import click
 
+from processes import python
 from qrun._artifact import Artifact
 from random_files import GGUF_FILE
 from random_formats import FORMATS
@@ -45,12 +45,12 @@ class Run:
         source, artifact, start = self.scratch / f"{name}-source", self.scratch / name, time.perf_counter()
         flags = ["--format", name, *self.model_flags]
         if self.lazy:
-            _python(WRITER, artifact, "--lazy", "--target", self.target, *flags)
+            python(WRITER, artifact, "--lazy", "--target", self.target, *flags)
             return {"compile_seconds": time.perf_counter() - start}
         try:
-            _python(WRITER, source, *flags)
+            python(WRITER, source, *flags)
             written, entry = time.perf_counter(), source / GGUF_FILE if FORMATS[name].gguf else source
-            _python("-m", "qcompile", entry, "--target", self.target, "--output", artifact)
+            python("-m", "qcompile", entry, "--target", self.target, "--output", artifact)
             return {"write_seconds": written - start, "compile_seconds": time.perf_counter() - written}
         finally:
             shutil.rmtree(source, ignore_errors=True)
@@ -58,7 +58,7 @@ class Run:
     def measure(self, name: str, model: RandomModel) -> dict[str, Any]:
         artifact, device = self.scratch / name, "cpu" if self.target == "cpu" else "cuda"
         flags = ["--bench", "--json", "--bench-context", self.context, "--device", device]
-        bench = json.loads(_python("-m", "qrun", artifact, *flags))
+        bench = json.loads(python("-m", "qrun", artifact, *flags))
         packed = Artifact(artifact).report()["targets"][bench["target"]]["weight_bytes_per_token"]
         source = model.bytes_per_token
         return {
@@ -69,13 +69,6 @@ class Run:
             "packed_ratio": packed / source,
             "prefill_tokens_per_second": bench["prefill_tokens_per_second"],
         }
-
-
-def _python(*arguments: object) -> str:
-    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
-    if done.returncode:
-        raise click.ClickException(done.stderr.strip()[-1500:] or f"It ended with status {done.returncode}.")
-    return done.stdout
 
 
 def _batches(models: dict[str, RandomModel], jobs: int, room: float) -> list[list[str]]:

@@ -4,18 +4,13 @@ python benchmarks/lm_eval_peer.py CHECKPOINT ARTIFACT        needs lm-eval[api,h
 """
 
 import json
-import subprocess
-import sys
 import tempfile
-import time
-import urllib.request
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import click
 
-from serve_speed import serving
+from processes import python, serving
 
 CAPITALS = {
     **{"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Egypt": "Cairo", "Kenya": "Nairobi", "Peru": "Lima"},
@@ -49,11 +44,9 @@ def write_tasks(folder: Path) -> None:
 
 def score(folder: Path, label: str, model: str, arguments: str) -> tuple[dict[str, float], dict[str, list[Any]]]:
     """The metrics, and each task's answers."""
-    command = [sys.executable, "-m", "lm_eval", "--model", model, "--model_args", arguments, "--log_samples"]
+    command = ["-m", "lm_eval", "--model", model, "--model_args", arguments, "--log_samples"]
     command += ["--tasks", ",".join(TASKS), "--include_path", str(folder), "--output_path", str(folder / label)]
-    done = subprocess.run([*command, "--device", "cpu"], capture_output=True, text=True)
-    if done.returncode:
-        raise click.ClickException(done.stderr[-3000:])
+    python(*command, "--device", "cpu")
     results = json.loads(next((folder / label).rglob("results_*.json")).read_bytes())["results"]
     metrics: dict[str, float] = {}
     answers = {}
@@ -64,22 +57,13 @@ def score(folder: Path, label: str, model: str, arguments: str) -> tuple[dict[st
     return metrics, answers
 
 
-def _wait_for(server: subprocess.Popen[bytes], address: str) -> None:
-    while server.poll() is None:
-        with suppress(OSError), urllib.request.urlopen(f"{address}/health"):
-            return
-        time.sleep(0.1)
-    raise click.ClickException("The server did not start.")
-
-
 @click.command(help="Compare lm-eval's scores of ARTIFACT, through HTTP, with those of its CHECKPOINT.")
 @click.argument("checkpoint")
 @click.argument("artifact", type=click.Path(exists=True, file_okay=False, path_type=Path))
 def main(checkpoint: str, artifact: Path) -> None:
-    with tempfile.TemporaryDirectory() as scratch, serving(artifact, []) as (server, address):
+    with tempfile.TemporaryDirectory() as scratch, serving(artifact, []) as (_, address):
         folder = Path(scratch)
         write_tasks(folder)
-        _wait_for(server, address)
         metrics, expected = score(folder, "hf", "hf", f"pretrained={checkpoint},dtype=float32")
         click.echo(json.dumps({"back_end": "hf", **metrics}))
         for tokenizer in ("huggingface", "remote"):

@@ -17,6 +17,7 @@ from typing import Any
 import click
 
 from compile_cost import whole_compile
+from processes import python
 from qcompile import CompileError, _program
 from qcompile._progress import Progress
 from random_checkpoint import lazy_checkpoint
@@ -54,15 +55,11 @@ def compile_and_serve(
     if lazy:
         result: dict[str, Any] = whole_compile([WRITER, artifact, *flags, "--lazy", "--target", target])
     else:
-        _python(WRITER, source, *flags)
+        python(WRITER, source, *flags)
         result = whole_compile(["-m", "qcompile", source, "--target", target, "--output", artifact])
-    result["check"] = _python("-m", "qrun", artifact, "--check").strip()
+    result["check"] = python("-m", "qrun", artifact, "--check").strip()
     timing = [TIMER, artifact, "--json", f"--tokens={tokens}"]
-    return result | {"served": [json.loads(_python(*timing, f"--context={context}")) for context in contexts]}
-
-
-def _python(*arguments: str) -> str:
-    return subprocess.run([sys.executable, *arguments], stdout=subprocess.PIPE, text=True, check=True).stdout
+    return result | {"served": [json.loads(python(*timing, f"--context={context}")) for context in contexts]}
 
 
 @click.command(help="Measure the entries NAMES of SHAPES, a JSON object of configs by name. Default: all of them.")
@@ -101,8 +98,8 @@ def main(
             else:
                 with tempfile.TemporaryDirectory(dir=scratch) as folder:
                     result |= compile_and_serve(flags, target, lazy, contexts, tokens, Path(folder))
-        except (CompileError, subprocess.CalledProcessError) as error:  # the other shapes are still worth their time
-            result["error"], failed = str(error), True
+        except (CompileError, click.ClickException, subprocess.CalledProcessError) as error:
+            result["error"], failed = str(error), True  # the other shapes are still worth their time
         click.echo(json.dumps(result))
     sys.exit(failed)
 

@@ -23,7 +23,7 @@ from qcompile._weights import StoredWeights
 from qrun._artifact import TextSettings
 from random_files import write
 from random_formats import FORMATS, Array
-from random_model import DEFAULT_SHAPES, RandomModel, RandomTensor
+from random_model import DEFAULT_SHAPES, SAMPLING, RandomModel, RandomTensor
 
 _recent_rows = lru_cache(256)(RandomTensor.rows)  # those of every expert would take gigabytes
 
@@ -64,7 +64,7 @@ def lazy_checkpoint(model: RandomModel) -> _checkpoint.Checkpoint:
     config = Settings(model.config, f"The config of {model.name}")
     weights = StoredWeights(Contents("random", [], config, tensors, config.section("quantization_config")))
     graph = _checkpoint.describe(model.config, weights)
-    text, source = TextSettings(stop_ids=[0]), {"name": model.name, "container": "random"}
+    text, source = TextSettings(stop_ids=[0], generation=SAMPLING), {"name": model.name, "container": "random"}
     return _checkpoint.Checkpoint(
         model.name, graph, model.tokenizer(), text, weights.account(), source, None, weights.notes, weights.stored
     )

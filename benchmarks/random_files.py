@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from qcompile._threads import thread_pool
-from random_model import RandomModel, RandomTensor
+from random_model import SAMPLING, RandomModel, RandomTensor
 
 SHARD_BYTES = 500_000_000
 CHUNK_BYTES = 1 << 22
@@ -80,6 +80,7 @@ def _start_safetensors(model: RandomModel, folder: Path) -> list[Placed]:
     places = {tensor.name: path.name for path, _, tensor in placed}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
     (folder / "config.json").write_text(json.dumps(model.config, indent=1))
+    (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, **SAMPLING}))
     (folder / "tokenizer.json").write_text(model.tokenizer(), encoding="utf-8")
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<eos>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))

@@ -41,6 +41,7 @@ DEFAULT_SHAPES: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": False,
     }
 }
+SAMPLING = {"temperature": 0.6, "top_p": 0.9}  # Llama 3.1's defaults
 _DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
 _ROW_SHIFT_BYTES = 74
 _HYBRIDS = ("qwen3_next", "qwen3_5")

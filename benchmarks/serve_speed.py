@@ -6,60 +6,41 @@ python benchmarks/serve_speed.py ARTIFACT [--context 1024] [--streams 8] [--band
 import asyncio
 import json
 import random
-import socket
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import aiohttp
 import click
 
-START_SECONDS = 600
+from processes import serving
+from qrun._artifact import Artifact
 
 
-class Timing(NamedTuple):
-    """Seconds from sending a request to its first and last tokens."""
-
-    first: float
-    last: float
+class Arrival(NamedTuple):
+    time: float  # by time.perf_counter
+    tokens: int  # in the stream so far, if they are counted
 
 
 class Client:
     def __init__(self, session: aiohttp.ClientSession, vocabulary: int) -> None:
         self.session, self.vocabulary = session, vocabulary
-        self.model = ""
         self.random = random.Random(0)
 
-    async def wait_for(self, server: subprocess.Popen[bytes]) -> None:
-        deadline = time.monotonic() + START_SECONDS
-        while server.poll() is None and time.monotonic() < deadline:
-            try:
-                async with self.session.get("/v1/models") as response:
-                    if response.ok:
-                        self.model = (await response.json())["data"][0]["id"]
-                        return
-            except aiohttp.ClientConnectionError:
-                pass
-            await asyncio.sleep(0.01)
-        raise click.ClickException("The server did not start.")
-
-    async def complete(self, prompt_tokens: int, new_tokens: int) -> Timing:
+    async def stream(
+        self, prompt_tokens: int, new_tokens: int, greedy: bool = True, counted: bool = False
+    ) -> list[Arrival]:
         request = {
-            "model": self.model,
             "prompt": self.random.choices(range(self.vocabulary), k=prompt_tokens),  # new each time: nothing is cached
             "max_tokens": new_tokens,
-            "temperature": 0,
             "ignore_eos": True,
             "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-        arrivals, generated, start = [], 0, time.perf_counter()
+            "stream_options": {"include_usage": True, "continuous_usage_stats": counted},
+        } | ({"temperature": 0} if greedy else {})
+        arrivals, generated = [], 0
         async with self.session.post("/v1/completions", json=request) as response:
             if not response.ok:
                 raise click.ClickException(f"The server answered {response.status}: {await response.text()}")
@@ -67,75 +48,53 @@ class Client:
                 if not line.startswith(b"data: {"):
                     continue
                 chunk = json.loads(line.removeprefix(b"data: "))
-                if chunk.get("choices"):
-                    arrivals.append(time.perf_counter() - start)
                 if chunk.get("usage"):
                     generated = chunk["usage"]["completion_tokens"]
+                if chunk.get("choices"):
+                    arrivals.append(Arrival(time.perf_counter(), generated))
         if generated != new_tokens:
             raise click.ClickException(f"The server generated {generated} tokens instead of {new_tokens}.")
-        return Timing(arrivals[0], arrivals[-1])
+        return arrivals
+
+    async def first_token_seconds(self, prompt_tokens: int) -> float:
+        start = time.perf_counter()
+        return (await self.stream(prompt_tokens, 1))[0].time - start
 
     async def decode_rate(self, streams: int, prompt_tokens: int, new_tokens: int) -> float:
         """Tokens per second of all streams together, without the time that their prompts take."""
         if streams == 1:
-            timing = await self.complete(prompt_tokens, new_tokens)
-            return (new_tokens - 1) / (timing.last - timing.first)
+            arrivals = await self.stream(prompt_tokens, new_tokens)
+            return (new_tokens - 1) / (arrivals[-1].time - arrivals[0].time)
         seconds = []
         for tokens in (1, new_tokens):  # prompts and decoding overlap, so time the prompts alone and subtract
             start = time.perf_counter()
-            await asyncio.gather(*(self.complete(prompt_tokens, tokens) for _ in range(streams)))
+            await asyncio.gather(*(self.stream(prompt_tokens, tokens) for _ in range(streams)))
             seconds.append(time.perf_counter() - start)
         return streams * (new_tokens - 1) / (seconds[1] - seconds[0])
 
 
-@contextmanager
-def serving(artifact: Path, flags: Sequence[str]) -> Iterator[tuple[subprocess.Popen[bytes], str]]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "qrun", str(artifact), *flags, "--host", "127.0.0.1", "--port", str(port)]
-    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
-        try:
-            yield server, f"http://127.0.0.1:{port}"
-        except Exception:
-            _show_tail(log)
-            raise
-        finally:
-            server.terminate()
-            try:
-                server.wait(15)
-            except subprocess.TimeoutExpired:
-                server.kill()
-
-
-def _show_tail(log: IO[bytes]) -> None:
-    log.seek(0)
-    click.echo(log.read()[-3000:].decode(errors="replace"), err=True)
+@asynccontextmanager
+async def connected(artifact: Path, flags: Sequence[str]) -> AsyncIterator[Client]:
+    vocabulary = Artifact(artifact).report()["vocabulary"]
+    with serving(artifact, flags) as (_, address):
+        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=None)
+        async with aiohttp.ClientSession(address, connector=connector, timeout=timeout) as session:
+            yield Client(session, vocabulary)
 
 
 async def measure(
-    artifact: Path,
-    flags: Sequence[str],
-    vocabulary: int,
-    context: int,
-    tokens: int,
-    streams: Sequence[int],
-    repeats: int,
+    artifact: Path, flags: Sequence[str], context: int, tokens: int, streams: Sequence[int], repeats: int
 ) -> dict[str, Any]:
     start = time.perf_counter()
-    with serving(artifact, flags) as (server, address):
-        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=None)
-        async with aiohttp.ClientSession(address, connector=connector, timeout=timeout) as session:
-            client = Client(session, vocabulary)
-            await client.wait_for(server)
-            await client.complete(min(context, 16), 1)
-            first_token = time.perf_counter() - start
-            await client.complete(context, min(tokens, 8))  # warm up
-            prefill = statistics.median([(await client.complete(context, 1)).first for _ in range(repeats)])
-            decode = {
-                count: statistics.median([await client.decode_rate(count, context, tokens) for _ in range(repeats)])
-                for count in sorted({1, *streams})
-            }
+    async with connected(artifact, flags) as client:
+        await client.stream(min(context, 16), 1)
+        first_token = time.perf_counter() - start
+        await client.stream(context, min(tokens, 8))  # warm up
+        prefill = statistics.median([await client.first_token_seconds(context) for _ in range(repeats)])
+        decode = {
+            count: statistics.median([await client.decode_rate(count, context, tokens) for _ in range(repeats)])
+            for count in sorted({1, *streams})
+        }
     return {
         "context": context,
         "new_tokens": tokens,
@@ -197,7 +156,7 @@ def main(
     if len(targets) != 1 or targets[0] not in report["targets"]:
         raise click.UsageError(f"Choose --target from {', '.join(report['targets'])}.")
     flags = ("--device", "cpu" if targets == ["cpu"] else "cuda", *flags)
-    result = asyncio.run(measure(artifact, flags, report["vocabulary"], context, tokens, streams, repeats))
+    result = asyncio.run(measure(artifact, flags, context, tokens, streams, repeats))
     add_traffic(result, report["targets"][targets[0]], bandwidth)
     click.echo(json.dumps({"model": report["name"], "target": targets[0]} | result) if as_json else describe(result))
 

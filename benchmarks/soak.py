@@ -20,7 +20,7 @@ from typing import Any
 import aiohttp
 import click
 
-from serve_speed import Client, serving
+from processes import serving
 from soak_requests import Ask, bad_request, good_requests, texts
 
 WARM_UP = 0.3  # of the time; memory is compared from then on
@@ -102,7 +102,6 @@ async def soak(
     with serving(artifact, flags) as (server, address):
         connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=600)
         async with aiohttp.ClientSession(address, connector=connector, timeout=timeout) as session:
-            await Client(session, 1).wait_for(server)
             expected = []
             for index, ask in enumerate(good_requests(rng, distinct)):
                 status, alone = await _reply(session, ask, cache_salt=f"alone {index}")

@@ -3,12 +3,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import click
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
 import qcompile
 import random_checkpoint
+from http_share import steady_rate
 from qcompile._checkpoint import load
 from qcompile._fuse import fuse
 from qcompile._reference import evaluate
@@ -16,6 +18,7 @@ from qcompile._stages import PermuteStage
 from qrun._artifact import Artifact
 from random_formats import FORMATS
 from random_model import DEFAULT_SHAPES, RandomModel, llama_shapes, transformers_shapes
+from serve_speed import Arrival
 from support.editing import matrices, values
 from support.marks import slow
 
@@ -139,6 +142,22 @@ def test_serve_speed(pristine):
     assert (one["streams"], three["streams"]) == (1, 3)
     step_bytes = target["weight_bytes_per_token"] + 150 * target["cache_bytes_per_token"]
     assert one["bandwidth_share"] == pytest.approx(one["tokens_per_second"] * step_bytes / 10e9)
+
+
+def test_the_steady_rate_leaves_out_the_time_when_streams_start_and_end():
+    early = [Arrival(-9, 1), *(Arrival(step / 4, step + 2) for step in range(12))]
+    late = [*(Arrival(step / 4, step - 1) for step in range(2, 12, 2)), Arrival(60, 12)]  # two tokens to a chunk
+    assert steady_rate([early, late], 8) == 8
+    with pytest.raises(click.ClickException, match="ended before"):
+        steady_rate([early[:5], late], 8)
+
+
+@slow
+def test_http_share(pristine):
+    command = [sys.executable, BENCHMARKS / "http_share.py", pristine, "--context=40", "--tokens=100", "--streams=1"]
+    greedy, sampled = map(json.loads, subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines())
+    assert (greedy["temperature"], sampled["temperature"]) == (0, 1)
+    assert sampled["share"] == sampled["http"] / sampled["engine"]
 
 
 @slow
