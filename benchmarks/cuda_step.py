@@ -11,26 +11,33 @@ import numpy as np
 from qrun._artifact import Artifact, Image
 from qrun._devices.cuda import CudaDevice
 from qrun._devices.cuda_program import Program
-from qrun._plan import Launch
+from qrun._plan import Launch, Plan
 from qrun._step import SAMPLING, Limits, Step
 
 
-def make_step(page_tokens: int, sequences: int, new: int, context: int) -> Step:
-    """Each sequence brings the last `new` of its `context` tokens."""
+def make_step(plan: Plan, sequences: int, new: int, context: int) -> Step:
+    """Each sequence brings the last `new` of its `context` tokens. Windows keep all their pages."""
+    page_tokens = plan.caches["kv"].page_tokens
     table = -(-context // page_tokens)
     positions = np.tile(np.arange(context - new, context, dtype=np.int32), sequences)
     page_starts = np.repeat(np.arange(sequences, dtype=np.int32) * table, new)
     starts = np.arange(sequences + 1, dtype=np.int32) * new
+    slots, pages = page_starts * page_tokens + positions, np.arange(sequences * table, dtype=np.int32)
     return Step(
-        tokens=np.arange(sequences * new, dtype=np.int32) * 7 % 256,
+        tokens=np.arange(sequences * new, dtype=np.int32) * 7 % plan.vocabulary,
         positions=positions,
         lengths=positions + 1,
-        slots=page_starts * page_tokens + positions,
+        slots=slots,
         page_starts=page_starts,
         starts=starts,
         output_rows=starts[1:] - 1,
         sampling=np.zeros(sequences, SAMPLING),
-        pages=np.arange(sequences * table, dtype=np.int32),
+        pages=pages,
+        window_slots=slots,
+        window_page_starts=page_starts,
+        window_pages=pages,
+        seats=np.arange(sequences, dtype=np.int32),
+        long_ropes=np.zeros_like(positions),
     )
 
 
@@ -81,12 +88,13 @@ def print_profile(device: CudaDevice, image: Image, step: Step) -> None:
     use_launches(device, image, launches)
 
 
-def fill_cache(device: CudaDevice, page_tokens: int, tokens: int) -> None:
+def fill_cache(device: CudaDevice, plan: Plan, tokens: int) -> None:
     """Real keys and values: a GPU runs cooler, and so faster, on zeros."""
+    page_tokens = plan.caches["kv"].page_tokens
     for stop in range(1024, tokens + 1024, 1024):
-        step = make_step(page_tokens, 1, 1024, 1024)
-        first = stop - 1024
-        device.submit(dataclasses.replace(step, slots=step.slots + first, pages=step.pages + first // page_tokens))
+        step = make_step(plan, 1, 1024, 1024)
+        slots, pages = step.slots + stop - 1024, step.pages + (stop - 1024) // page_tokens
+        device.submit(dataclasses.replace(step, slots=slots, pages=pages, window_slots=slots, window_pages=pages))
         device.collect()
 
 
@@ -102,9 +110,9 @@ def main(artifact: Path, shapes: tuple[str, ...], profile: bool) -> None:
     tokens = max(1024, *(sequences * new for sequences, new, _ in sizes))
     device = CudaDevice(image, Limits(tokens, 256, 256, max(1024, *(context for *_, context in sizes))))
     print(device.description)
-    fill_cache(device, page_tokens, max(sequences * (context + page_tokens) for sequences, _, context in sizes))
+    fill_cache(device, image.plan, max(sequences * (context + page_tokens) for sequences, _, context in sizes))
     for sequences, new, context in sizes:
-        step = make_step(page_tokens, sequences, new, context)
+        step = make_step(image.plan, sequences, new, context)
         seconds = seconds_per_step(device, step)
         print(
             f"{sequences} x {new} new of {context}: {seconds * 1e3:.3f} ms, {sequences * new / seconds:,.0f} tokens/s"

@@ -17,7 +17,7 @@ from processes import python
 from qrun._artifact import Artifact
 from serve_speed import Arrival, Client, connected
 
-SMALLEST_STEP = 256  # tokens; it bounds how many steps the first stream is ahead of the last
+SMALLEST_STEP = 256  # tokens; it bounds how far the first stream gets ahead of the last
 
 
 def steady_rate(streams: Sequence[Sequence[Arrival]], steps: int) -> float:
@@ -35,7 +35,7 @@ def steady_rate(streams: Sequence[Sequence[Arrival]], steps: int) -> float:
 
 
 async def _served_rate(client: Client, streams: int, context: int, steps: int, greedy: bool) -> float:
-    tokens = steps + 2 + streams * context // SMALLEST_STEP
+    tokens = steps + 2 + (streams - 1) * (1 + context // SMALLEST_STEP)
     asked = (client.stream(context, tokens, greedy, counted=True) for _ in range(streams))
     return steady_rate(await asyncio.gather(*asked), steps)
 

@@ -107,6 +107,8 @@ def random_model(architecture="llama", seed=0, dtype="float32", **config):
     settings = AutoConfig.for_model(architecture, **config)
     model = AutoModelForCausalLM.from_config(settings, attn_implementation="eager", dtype=torch.float32)
     model.config.architectures = [type(model).__name__]
+    for layer in model.model.layers if architecture == "gpt_oss" else ():
+        layer.mlp.experts.limit = settings.swiglu_limit  # transformers 5.17 takes 7, whatever the config says
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.eval().requires_grad_(False).named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
