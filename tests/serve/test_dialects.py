@@ -18,7 +18,6 @@ from support.scripted import (
     SPLITS,
     TOKENIZER,
 )
-from support.serving import wait_until
 
 openai = pytest.importorskip("openai")
 anthropic = pytest.importorskip("anthropic")
@@ -295,7 +294,6 @@ def test_what_claude_code_sends(scripted):
     written = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
     turns = f"<system>Code.</s><user>a\nb</s><assistant>{written}</s><tool>t1Error: no</s><assistant>"
     assert whole.content[0].text == "ok" and scripted.prompt == OFFER + turns
-    wait_until(lambda: "ignored=['thinking.budget_tokens']" in scripted.log)
 
 
 def test_what_codex_sends(scripted):

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from qrun._notes import NO_TOKEN, Prefill
 from qrun._request import Finish, Logprobs
+from qrun._server.budget import Budget
 from qrun._server.calls import Call
 from qrun._server.errors import ApiError
 from qrun._text.chat import Chat
@@ -67,6 +68,8 @@ class Answer(ABC):
 
 class AnswerInParts(Answer):
     """One reply as a list of reasoning, text and calls, each of which opens, grows and closes in turn."""
+
+    budget: Budget | None = None
 
     def __init__(self, call: Call, chat: Chat) -> None:
         self.reply = chat.reply(call.stops)

@@ -88,6 +88,8 @@ class EngineLink(asyncio.Protocol):
         for index, (key, request) in enumerate(zip(job.keys, requests, strict=True)):
             self._live[key] = job, index, Timeline(arrived, len(request.prompt))
         self._send(Add(dict(zip(job.keys, requests, strict=True))))
+        if self.lost:
+            self._fail_all()
         try:
             yield job
         finally:
@@ -121,8 +123,11 @@ class EngineLink(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.lost = True
-        self.abort(ApiError(500, self.failure or "The engine process ended.", code="engine_failed"))
+        self._fail_all()
         self._changed()
+
+    def _fail_all(self) -> None:
+        self.abort(ApiError(500, self.failure or "The engine process ended.", code="engine_failed"))
 
     def _deliver(self, progress: Progress) -> None:
         live, metrics, now = self._live, self.metrics, progress.time

@@ -2,11 +2,12 @@
 
 import json
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
-from qrun._options import BadValue
+from qrun._options import BadValue, whole_number
 from qrun._server import message_blocks
 from qrun._server.answer import AnswerInParts, compact, quoted, spliced
+from qrun._server.budget import Budget
 from qrun._server.calls import (
     EFFORTS,
     Call,
@@ -38,16 +39,25 @@ _ERROR_TYPES = {
 }
 
 
+class _Thinking(NamedTuple):
+    on: bool | None = None  # None leaves it to the template
+    hidden: bool = False
+    budget: int | None = None
+
+
 def read(fields: Fields, model: Model) -> "MessageAnswer":
     generation, max_tokens = Generation(fields, model, _read_stops(fields)), token_limit(fields, "max_tokens", least=0)
     if max_tokens is None:
         raise BadValue("max_tokens is required.", "max_tokens")
-    conversation, hides_thinking, eager = _read_conversation(fields, model)
+    conversation, thinking, eager = _read_conversation(fields, model)
     chat = read_chat(model.codec, **conversation, context=model.context)
     # As Anthropic does: its clients send a max_tokens that is more than many a model's whole context.
     request = generation.request(chat.prompt, "messages", None, max_tokens)._replace(grammar=chat.grammar)
     at_length = "max_tokens" if request.max_tokens == max_tokens else "model_context_window_exceeded"
-    return MessageAnswer(generation.call([request]), chat, at_length, hides_thinking, eager)
+    answer = MessageAnswer(generation.call([request]), chat, at_length, thinking.hidden, eager)
+    if (reasoning := chat.expected.reasoning) and thinking.budget is not None and thinking.budget < request.max_tokens:
+        answer.budget = Budget(thinking.budget, *chat.end_of_thought(reasoning))
+    return answer
 
 
 def count_tokens(fields: Fields, model: Model) -> dict[str, Any]:
@@ -69,20 +79,15 @@ def error_body(error: ApiError) -> dict[str, Any]:
     return {"type": "error", "error": details}
 
 
-def _read_conversation(fields: Fields, model: Model) -> tuple[dict[str, Any], bool, set[str]]:
-    """Arguments for read_chat, whether the reply's thinking is omitted, and the tools whose input is not held back."""
+def _read_conversation(fields: Fields, model: Model) -> tuple[dict[str, Any], _Thinking, set[str]]:
+    """Arguments for read_chat, the options for thinking, and the tools whose input is not held back."""
     fields.known_as |= {".function.parameters": ".input_schema", ".function": ""}
     fields.refuse({"container": (), "mcp_servers": ([],), "compaction": (), "thread": (), "resumption": ()})
     fields.drop("cache_control", "inference_geo", "speed", "diagnostics")
     for edit in fields.part("context_management").each("edits"):
         if not edit.need("type", str).startswith("clear_thinking") or edit.take("keep") not in ("all", {"type": "all"}):
             raise not_supported(edit.name, "context_management", "Edit the history in the client.")
-    thinks, hides = None, False
-    if "thinking" in fields:
-        thinking = fields.part("thinking")  # budget_tokens is a target that no template takes, so it is logged
-        thinks = thinking.one_of("type", "enabled", "adaptive", "between_tools", "disabled") != "disabled"
-        hides = thinking.one_of("display", None, "summarized", "omitted") == "omitted"
-    output = fields.part("output_config")
+    thinking, output = _read_thinking(fields), fields.part("output_config")
     messages, continues = message_blocks.read_messages(fields)
     tools, eager = _read_tools(fields)
     conversation = {
@@ -90,11 +95,21 @@ def _read_conversation(fields: Fields, model: Model) -> tuple[dict[str, Any], bo
         "continue_final_message": continues,
         "tools": tools,
         "constraint": _read_format(output, "format") or _read_format(fields, "output_format"),
-        "variables": template_variables(fields, model, output.one_of("effort", None, *EFFORTS), thinks),
+        "variables": template_variables(fields, model, output.one_of("effort", None, *EFFORTS), thinking.on),
         **_read_tool_choice(fields),
     }
     finish_reading(fields, _OTHER_NAMES)
-    return conversation, hides, eager
+    return conversation, thinking, eager
+
+
+def _read_thinking(fields: Fields) -> _Thinking:
+    if "thinking" not in fields:
+        return _Thinking()
+    thinking, budget = fields.part("thinking"), None
+    on = thinking.one_of("type", "enabled", "adaptive", "between_tools", "disabled") != "disabled"
+    if on and "budget_tokens" in thinking:
+        budget = whole_number(thinking.path("budget_tokens"), thinking.take("budget_tokens"), 0)
+    return _Thinking(on, thinking.one_of("display", None, "summarized", "omitted") == "omitted", budget)
 
 
 def _read_stops(fields: Fields) -> tuple[str, ...]:

@@ -3,13 +3,15 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from aiohttp import web
 
 from qrun._notes import NO_TOKEN
-from qrun._request import NOT_FINITE_MESSAGE
-from qrun._server.answer import Answer
+from qrun._request import NOT_FINITE_MESSAGE, Request
+from qrun._server.answer import Answer, AnswerInParts
+from qrun._server.budget import BudgetedJob
 from qrun._server.errors import ApiError
 from qrun._server.link import EngineLink, Job
 from qrun._server.logprobs import MOST_KEPT
@@ -43,9 +45,9 @@ class Record:
 async def run(
     link: EngineLink, answer: Answer, request: web.BaseRequest, headers: dict[str, str], record: Record
 ) -> web.StreamResponse:
-    with link.run(answer.call.requests, arrived=record.started) as job:
+    with link.run(answer.call.requests, arrived=record.started) as job, ExitStack() as later_jobs:
         record.answer, answer.prefills = answer, job.prefills
-        feed = _Feed(link, job, answer)
+        feed = _Feed(link, _with_budget(link, job, answer, later_jobs), answer)
         events = await feed.next()  # until a token exists, a fault can still be a status
         record.first_token = time.monotonic()
         if answer.call.stream:
@@ -71,6 +73,17 @@ async def run(
     return response
 
 
+def _with_budget(link: EngineLink, job: Job, answer: Answer, later_jobs: ExitStack) -> Job | BudgetedJob:
+    if not isinstance(answer, AnswerInParts) or not answer.budget:
+        return job
+
+    def replace(spent: Job, request: Request) -> Job:
+        link.stop(spent.keys[0])
+        return later_jobs.enter_context(link.run([request]))
+
+    return BudgetedJob(job, answer.call.requests[0], answer.reply, answer.budget, replace)
+
+
 async def _write(request: web.BaseRequest, write: Callable[[bytes], Awaitable[None]], text: str) -> None:
     transport = request.transport
     if transport is None or transport.get_write_buffer_size() + len(text) < _NEVER_WAITS:  # spare it the timer
@@ -87,7 +100,7 @@ async def _write(request: web.BaseRequest, write: Callable[[bytes], Awaitable[No
 class _Feed:
     """Gives the engine's tokens to an answer."""
 
-    def __init__(self, link: EngineLink, job: Job, answer: Answer) -> None:
+    def __init__(self, link: EngineLink, job: Job | BudgetedJob, answer: Answer) -> None:
         self.unfinished = len(answer.replies)
         self._link, self._job, self._answer = link, job, answer
         self._fault: ApiError | None = None

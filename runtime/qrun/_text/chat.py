@@ -6,7 +6,7 @@ from typing import Any
 
 from qrun._options import BadValue
 from qrun._text.codec import Codec
-from qrun._text.formats import MESSAGE, REASONING_FORMATS, TOOL_FORMATS, ReasoningFormat
+from qrun._text.formats import CHANNEL, MESSAGE, REASONING_FORMATS, TOOL_FORMATS, ReasoningFormat
 from qrun._text.grammar import Constraint, chat_grammar
 from qrun._text.messages import chat_messages
 from qrun._text.parser import Expected, Start
@@ -22,10 +22,19 @@ class Chat:
     grammar: str | None
     expected: Expected
     _codec: Codec
+    _constraint: Constraint | None
 
     def reply(self, stops: Sequence[str] = ()) -> ChatReply:
         continues = self.prompt if self.expected.start in ("continuing", "continuing_thought") else ()
         return ChatReply(self._codec, self.expected, continues, stops)
+
+    def end_of_thought(self, reasoning: ReasoningFormat) -> tuple[list[int], str | None]:
+        """The tokens that cut the reply's reasoning short, and the grammar for what follows them."""
+        codec, closing, expected = self._codec, reasoning.closing, self.expected._replace(start="answer")
+        if expected.harmony and not expected.form:  # with tools, the choice of a channel stays the model's
+            closing, expected = f"{closing}{CHANNEL}final{MESSAGE}", expected._replace(start="continuing")
+        ids = codec.encode("a" + closing)[len(codec.encode("a")) :]  # SentencePiece puts a space before a text
+        return ids, chat_grammar(codec.markers, expected, self._constraint)
 
 
 def read_chat(
@@ -67,7 +76,7 @@ def read_chat(
         constraint is not None,
         {call["id"] for message in checked for call in message.get("tool_calls", ()) if "id" in call},
     )
-    return Chat(prompt, chat_grammar(codec.markers, expected, constraint), expected, codec)
+    return Chat(prompt, chat_grammar(codec.markers, expected, constraint), expected, codec, constraint)
 
 
 def _flag(name: str, value: object, default: object) -> bool:

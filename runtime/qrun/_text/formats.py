@@ -41,6 +41,7 @@ class ToolFormat(NamedTuple):
 class ReasoningFormat(NamedTuple):
     title: str
     markers: tuple[str, ...]  # the first opens it and the last closes it
+    closing: str  # all that a model writes to end it
 
 
 _OBJECT = f'{{"name": "{NAME}", "arguments": '
@@ -84,9 +85,9 @@ TOOL_FORMATS = {
 }  # fmt: skip
 
 REASONING_FORMATS = {
-    "think": ReasoningFormat("<think> tags", ("<think>", "</think>")),
-    "mistral": ReasoningFormat("[THINK] tags", ("[THINK]", "[/THINK]")),
-    "harmony": ReasoningFormat("harmony channels", HARMONY),
+    "think": ReasoningFormat("<think> tags", ("<think>", "</think>"), "\n</think>\n\n"),
+    "mistral": ReasoningFormat("[THINK] tags", ("[THINK]", "[/THINK]"), "[/THINK]"),
+    "harmony": ReasoningFormat("harmony channels", HARMONY, f"{END}{START}assistant"),
 }
 
 

@@ -54,6 +54,10 @@ class Reply:
         text = self._utf8.decode(piece, final=finish is not None)
         return self._cut(self._held + text) if self._stops else text
 
+    @property
+    def within_character(self) -> bool:
+        return bool(self._utf8.getstate()[0])
+
     def _cut(self, text: str) -> str:
         # The stop string that ends first wins, so the result does not depend on where tokens divide the text.
         if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
@@ -87,6 +91,10 @@ class ChatReply:
         if parser.over and not self.finish:
             self.finish = "stop"
         return deltas
+
+    @property
+    def may_close_thought(self) -> bool:
+        return self._parser.thinking and not self.finish and not self._text.within_character
 
     @property
     def tokens(self) -> int:
