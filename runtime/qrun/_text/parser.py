@@ -105,12 +105,21 @@ class Parser:
             yield from self._calls(reader, False)
 
     def _calls(self, reader: CallReader, bare: bool) -> Steps[None]:
-        before = len(self.output.calls)
-        yield from reader.read(bare)
-        if called := len(self.output.calls) > before:
-            yield from self._text.run()
-        left = self._text.recorded()
-        self.output.say(left.lstrip() if called else left)
+        text, output, trigger = self._text, self.output, reader.form.trigger
+        while True:
+            before = len(output.calls)
+            yield from reader.read(bare)
+            if len(output.calls) == before:
+                return output.say(text.recorded())
+            if not reader.tools.parallel:  # a reader that met a flaw has not said so itself
+                raise Enough
+            yield from text.run()
+            if (left := text.recorded()).strip() or not (yield from text.accept(trigger)):
+                break
+            text.record(trigger)
+            bare = False
+        between_words = output.content and (left.strip() or (yield from text.peek()))
+        output.say(left if between_words else left.lstrip())
 
     def _channels(self) -> Steps[None]:
         """Harmony: messages of a header and a body. The prompt has already written the first one's role."""
