@@ -29,6 +29,7 @@ class Constraint(NamedTuple):
     rule: str
     field: str
     size: int
+    terminal: bool = False  # as one, choices are the lexer's work, and it takes any number of them
 
 
 def read_constraint(response_format: object = None, regex: object = None, choice: object = None) -> Constraint | None:
@@ -50,7 +51,7 @@ def read_constraint(response_format: object = None, regex: object = None, choice
         if not isinstance(choice, list | tuple) or not choice or not all(isinstance(each, str) for each in choice):
             raise BadValue("choice must be a list of at least one string.", "choice")
         size = _within_limit(schemas.checked_size(choice, "choice"), "choice")
-        return Constraint(_either(map(_literal, choice)), "choice", size)
+        return Constraint(_either(map(_literal, choice)), "choice", size, terminal=True)
     return None
 
 
@@ -156,8 +157,7 @@ class _Writer:
         expected, form = self._expected, self._expected.form
         answer = ""
         if constraint and not (tools and expected.tools.required):
-            # As one terminal, the choices are the lexer's work, and it takes any number of them.
-            answer = self._terminal(constraint.rule) if constraint.field == "choice" else self._rule(constraint.rule)
+            answer = self._terminal(constraint.rule) if constraint.terminal else self._rule(constraint.rule)
         if expected.harmony:
             body = self._channels(answer, tools)
         else:
