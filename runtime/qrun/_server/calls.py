@@ -121,7 +121,7 @@ class Generation:
         sampling = request.sampling
         if not sampling.temperature or (self._seeded and not number):
             return request
-        seed = (sampling.seed + number) % 2**64 if self._seeded else int.from_bytes(os.urandom(8))
+        seed = sampling.seed + number if self._seeded else int.from_bytes(os.urandom(8))
         return request._replace(sampling=sampling._replace(seed=seed))
 
 
