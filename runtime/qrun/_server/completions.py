@@ -99,15 +99,24 @@ class CompletionAnswer(Choices):
         )
 
     def _echo(self, index: int) -> str:
-        text = self._echoes[index // self.call.n]
+        text, request = self._echoes[index // self.call.n], self.call.requests[index]
+        if open_bytes := self.replies[index].open_bytes if request.max_tokens else 0:
+            text = self._whole_characters(request.prompt, open_bytes)  # the reply gives the last one
         if columns := self._columns[index]:
             encoded, place = text.encode(), 0
             scores = (None, *(self.prefills[index].logprobs or ()))
-            for token, logprobs in zip(self.call.requests[index].prompt, scores, strict=True):
+            for token, logprobs in zip(request.prompt, scores, strict=True):
                 shown = self._pieces.spelled(token)
                 if not encoded.startswith(shown, place):  # the BOS, or the space before a first word, was added
                     shown = self._pieces.opening(token)
                 columns.add(token, logprobs, shown)
                 place += len(shown)
-            columns.offset = len(text)
+            columns.offset = len(text) + bool(open_bytes)
         return text
+
+    def _whole_characters(self, prompt: list[int], open_bytes: int) -> str:
+        decode = self.call.model.codec.decode
+        # SentencePiece gives up on a whole run of byte tokens if its end is broken.
+        if all(len(self._pieces.within(token)) == 1 for token in prompt[-open_bytes:]):
+            return decode(prompt[:-open_bytes])
+        return decode(prompt).removesuffix("\ufffd")

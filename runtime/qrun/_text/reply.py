@@ -55,8 +55,9 @@ class Reply:
         return self._cut(self._held + text) if self._stops else text
 
     @property
-    def within_character(self) -> bool:
-        return bool(self._utf8.getstate()[0])
+    def open_bytes(self) -> int:
+        """Those of a character that is not whole yet."""
+        return len(self._utf8.getstate()[0])
 
     def _cut(self, text: str) -> str:
         # The stop string that ends first wins, so the result does not depend on where tokens divide the text.
@@ -94,7 +95,7 @@ class ChatReply:
 
     @property
     def may_close_thought(self) -> bool:
-        return self._parser.thinking and not self.finish and not self._text.within_character
+        return self._parser.thinking and not self.finish and not self._text.open_bytes
 
     @property
     def tokens(self) -> int:
