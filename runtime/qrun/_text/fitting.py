@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from qrun._artifact import TextSettings
@@ -34,7 +35,7 @@ class FittedTemplate:
         """`messages` come from chat_messages. With `continues`, the text stops at the end of the last one's content."""
         if continues:
             messages = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + _CUT}]
-        messages = self._fit_instructions(messages)
+        messages = self._fit_questions(self._fit_instructions(messages))
         if any("tool_calls" in message or message["role"] == "tool" for message in messages):
             messages = self._fit_calls(messages)
         if any(message.get("reasoning_content") for message in messages):
@@ -70,6 +71,19 @@ class FittedTemplate:
         if kept and kept[0]["role"] == "user":  # it has no such role at all
             return [kept[0] | {"content": "\n\n".join(filter(None, (content, kept[0]["content"])))}, *kept[1:]]
         return [{"role": "user", "content": content}, *kept]
+
+    def _fit_questions(self, messages: list[Message]) -> list[Message]:
+        """Codex starts with two messages of the user, and Mistral's and Gemma's templates want roles to alternate."""
+        repeats = [before["role"] == after["role"] == "user" for before, after in pairwise(messages)]
+        if not any(repeats) or self._habits.takes("user", "user") or not self._habits.takes("user"):
+            return messages
+        runs = [[messages[0]]]
+        for message, repeat in zip(messages[1:], repeats, strict=True):
+            if repeat:
+                runs[-1].append(message)
+            else:
+                runs.append([message])
+        return [run[0] | {"content": "\n\n".join(each["content"] for each in run)} for run in runs]
 
     def _fit_calls(self, messages: list[Message]) -> list[Message]:
         habits = self._habits
