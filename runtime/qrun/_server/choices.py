@@ -16,7 +16,9 @@ DONE = "data: [DONE]\n\n"
 OTHER_NAMES = {
     **other_limits("max_tokens"),
     "stop_sequences": "stop",
-    "system": "a message with the role system",
+    **dict.fromkeys(("system", "instructions"), "a message with the role system"),
+    **dict.fromkeys(("text", "output_format"), "response_format"),
+    "output_config": "response_format or reasoning_effort",
 }
 _STRUCTURED_UNSUPPORTED = {
     **dict.fromkeys(("grammar", "structural_tag", "whitespace_pattern"), ()),

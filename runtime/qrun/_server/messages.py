@@ -27,7 +27,12 @@ from qrun._text.parser import Delta
 from qrun._text.reply import stop_strings
 
 PING_TOKENS = 32  # between pings while a block's text is held back
-_OTHER_NAMES = other_limits("max_tokens") | {"stop": "stop_sequences", "response_format": "output_config.format"}
+_OTHER_NAMES = other_limits("max_tokens") | {
+    "stop": "stop_sequences",
+    "instructions": "system",
+    "parallel_tool_calls": "tool_choice.disable_parallel_tool_use",
+    **dict.fromkeys(("response_format", "text"), "output_config.format"),
+}
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",

@@ -29,7 +29,8 @@ _OTHER_NAMES = other_limits("max_output_tokens") | {
     "messages": "input",
     "system": "instructions",
     "stop_sequences": "stop",
-    "response_format": "text.format",
+    **dict.fromkeys(("response_format", "output_format"), "text.format"),
+    "output_config": "text.format or reasoning.effort",
     "reasoning_effort": "reasoning.effort",
 }
 # A response repeats these, with these defaults.

@@ -20,7 +20,9 @@ def tokenize(fields: Fields, model: Model) -> dict[str, Any]:
         llama_cpp = "content" in fields
         name = "content" if llama_cpp else "prompt"
         text, context = fields.need(name, str), max(model.context, COUNTED_CONTEXT)
-        adds_bos = fields.take("add_special" if llama_cpp else "add_special_tokens", bool, not llama_cpp)
+        switch, other = ("add_special", "add_special_tokens") if llama_cpp else ("add_special_tokens", "add_special")
+        fields.redirect({other: switch})
+        adds_bos = fields.take(switch, bool, not llama_cpp)
         try:
             ids = codec.encode_raw(text, context) if adds_bos else codec.encode_within(text, context, name)
         except ContextExceeded as error:
