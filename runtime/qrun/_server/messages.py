@@ -30,7 +30,6 @@ PING_TOKENS = 32  # between pings while a block's text is held back
 _OTHER_NAMES = other_limits("max_tokens") | {
     "stop": "stop_sequences",
     "instructions": "system",
-    "parallel_tool_calls": "tool_choice.disable_parallel_tool_use",
     **dict.fromkeys(("response_format", "text"), "output_config.format"),
 }
 _ERROR_TYPES = {
@@ -88,6 +87,7 @@ def _read_conversation(fields: Fields, model: Model) -> tuple[dict[str, Any], _T
     """Arguments for read_chat, the options for thinking, and the tools whose input is not held back."""
     fields.known_as |= {".function.parameters": ".input_schema", ".function": ""}
     fields.refuse({"container": (), "mcp_servers": ([],), "compaction": (), "thread": (), "resumption": ()})
+    fields.refuse({"parallel_tool_calls": (True,)})  # OpenAI's; here it is a part of tool_choice
     fields.drop("cache_control", "inference_geo", "speed", "diagnostics")
     for edit in fields.part("context_management").each("edits"):
         if not edit.need("type", str).startswith("clear_thinking") or edit.take("keep") not in ("all", {"type": "all"}):

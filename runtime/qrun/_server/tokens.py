@@ -21,8 +21,8 @@ def tokenize(fields: Fields, model: Model) -> dict[str, Any]:
         name = "content" if llama_cpp else "prompt"
         text, context = fields.need(name, str), max(model.context, COUNTED_CONTEXT)
         switch, other = ("add_special", "add_special_tokens") if llama_cpp else ("add_special_tokens", "add_special")
-        fields.redirect({other: switch})
         adds_bos = fields.take(switch, bool, not llama_cpp)
+        fields.refuse({other: (adds_bos,)})
         try:
             ids = codec.encode_raw(text, context) if adds_bos else codec.encode_within(text, context, name)
         except ContextExceeded as error:
