@@ -116,7 +116,7 @@ class Parser:
             yield from text.run()
             if (left := text.recorded()).strip() or not (yield from text.accept(trigger)):
                 break
-            text.record(trigger)
+            text.record(left + trigger if output.content else trigger)
             bare = False
         between_words = output.content and (left.strip() or (yield from text.peek()))
         output.say(left if between_words else left.lstrip())
