@@ -23,12 +23,15 @@ class HostLibrary:
             lines += [f'extern "C" void {name}(void** p) {{ call(in_{name}::{symbol}, p); }}']
             for header, text in source.headers:
                 (folder / header).write_text((HERE / header).read_text() if (HERE / header).exists() else text)
-        (folder / "kernels.cpp").write_text("\n".join(lines))
-        zig = [sys.executable, "-m", "ziglang", "cc", "-O1", "-g0", "-fPIC", "-fno-strict-aliasing", "-w"]
+        (folder / "kernels.cpp").write_text(re.sub(r"#pragma unroll.*", "", "\n".join(lines)))
+        # This process has the C library loaded already, so zig need not build its stubs.
+        zig = [sys.executable, "-m", "ziglang", "cc", "-O2", "-g0", "-fPIC", "-fno-strict-aliasing", "-nostdlib", "-w"]
+        # zig takes -O1 for -O2, which is slow to build. Unoptimised code misses misaligned vectors and some overruns.
+        effort = ["-Xclang", "-O1", "-fno-vectorize", "-fno-slp-vectorize", "-fno-unroll-loops"]
         checks = ["-fsanitize=alignment,bounds,shift-exponent", "-fsanitize-trap=all"]
-        language = ["-std=c++20", "-fno-exceptions", "-fno-rtti", "-nostdlib", "-ffp-contract=off"]
-        subprocess.run([*zig, *language, *checks, "-c", "kernels.cpp", "-o", "kernels.o"], cwd=folder, check=True)
-        subprocess.run([*zig, "-shared", HERE / "threads.c", "kernels.o", "-lm", "-o", "k.so"], cwd=folder, check=True)
+        language = ["-std=c++20", "-fno-exceptions", "-fno-rtti", "-ffp-contract=off"]
+        subprocess.run([*zig, *effort, *language, *checks, "-c", "kernels.cpp", "-o", "k.o"], cwd=folder, check=True)
+        subprocess.run([*zig, "-shared", HERE / "threads.c", "k.o", "-o", "k.so"], cwd=folder, check=True)
         self._library = ctypes.CDLL(str(folder / "k.so"))
 
     def launch(self, file, parameters, grid, threads, shared_bytes):
