@@ -1,4 +1,5 @@
 import os
+import platform
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,17 @@ def kernel_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("QCOMPILE_CACHE", str(folder))
         yield folder
+
+
+@pytest.fixture
+def one_instruction_set(monkeypatch):
+    """Builds only the cpu kernels that this processor would run, in a third of the time."""
+    from qcompile_kernels.cpu.library import MACHINES  # it loads NumPy, which must see OMP_NUM_THREADS
+
+    flags = Path("/proc/cpuinfo").read_text().split()
+    best = "avx512" if "avx512_vnni" in flags else "avx2" if "avx2" in flags else "portable"
+    machine = platform.machine()
+    monkeypatch.setitem(MACHINES, machine, tuple(each for each in MACHINES[machine] if each.name == best))
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """Features that meet in one model, from its files to the logits of the cpu target."""
 
 import numpy as np
+import pytest
 
 import qcompile
 import qrun
@@ -8,6 +9,8 @@ from support import schemes
 from support.checkpoints import relative_errors
 
 ODD_SIZES = {"hidden_size": 144, "intermediate_size": 208, "head_dim": 40, "vocab_size": 321}
+
+pytestmark = pytest.mark.usefixtures("one_instruction_set")
 
 
 def logits_error(case, folder, **options):

@@ -115,6 +115,7 @@ def test_the_report_counts_what_a_token_reads(tiny, pristine):
     assert target["cache_bytes_per_token"] == sizes["num_hidden_layers"] * 2 * sizes["num_key_value_heads"] * 32 * 2
 
 
+@pytest.mark.usefixtures("one_instruction_set")
 def test_values_beyond_f16_get_a_wider_cache_and_a_warning(tiny, tmp_path):
     checkpoint = replace(_checkpoint.load(tiny.path), graph=random_graph(gains={"v": 1e5}))
     options = _pipeline.Options.parse("cpu", tmp_path / "out", dtype="fp16")

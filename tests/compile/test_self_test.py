@@ -17,6 +17,8 @@ from support.graphs import FAMILIES, attention, random_graph
 
 LONG_ROPE = {"mixers": [partial(attention, long=True)], "long_rope": 40}
 
+pytestmark = pytest.mark.usefixtures("one_instruction_set")
+
 
 def compile_graph(tiny, graph, output):
     checkpoint = replace(_checkpoint.load(tiny.path), graph=graph)

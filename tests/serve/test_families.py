@@ -28,6 +28,8 @@ GRAPHS = {
     ),
 }
 
+pytestmark = pytest.mark.usefixtures("one_instruction_set")
+
 
 @pytest.fixture(scope="module")
 def built(case, tmp_path_factory):
