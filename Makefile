@@ -6,14 +6,20 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 
-.PHONY: demo test lint clean
+.PHONY: demo test pytest lint clean
 
 demo: $(VENV)/installed
 	$(BIN)/qcompile "$(MODEL)" --quantize int8 -o artifacts/demo
 	$(BIN)/qrun artifacts/demo --prompt "$(QUESTION)" --temperature 0 --max-tokens 128
 
-test: lint
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+# mypy uses one core, so the tests start beside it.
+test: $(VENV)/installed-test
+	@$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+# The install compiles no bytecode, so without a cache each subprocess would compile its imports again.
+pytest: $(VENV)/installed-test
+	PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX="$(CURDIR)/$(VENV)/bytecode" \
+		$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/installed-test
 	$(BIN)/ruff check
