@@ -1,62 +1,19 @@
 """Time an sm90 artifact's steps on the GPU alone, and show what each kernel adds to them."""
 
 import dataclasses
-import time
 from collections import Counter
 from pathlib import Path
 
 import click
-import numpy as np
 
+from qcompile._tune.steps import make_step, seconds_per_step
 from qrun._artifact import Artifact, Image
 from qrun._devices.cuda import CudaDevice
 from qrun._devices.cuda_program import Program
 from qrun._plan import Launch, Plan
-from qrun._step import SAMPLING, Limits, Step
+from qrun._step import Limits, Step
 
-
-def make_step(plan: Plan, sequences: int, new: int, context: int) -> Step:
-    """Each sequence brings the last `new` of its `context` tokens. Windows keep all their pages."""
-    page_tokens = plan.caches["kv"].page_tokens
-    table = -(-context // page_tokens)
-    positions = np.tile(np.arange(context - new, context, dtype=np.int32), sequences)
-    page_starts = np.repeat(np.arange(sequences, dtype=np.int32) * table, new)
-    starts = np.arange(sequences + 1, dtype=np.int32) * new
-    slots, pages = page_starts * page_tokens + positions, np.arange(sequences * table, dtype=np.int32)
-    return Step(
-        tokens=np.arange(sequences * new, dtype=np.int32) * 7 % plan.vocabulary,
-        positions=positions,
-        lengths=positions + 1,
-        slots=slots,
-        page_starts=page_starts,
-        starts=starts,
-        output_rows=starts[1:] - 1,
-        sampling=np.zeros(sequences, SAMPLING),
-        pages=pages,
-        window_slots=slots,
-        window_page_starts=page_starts,
-        window_pages=pages,
-        seats=np.arange(sequences, dtype=np.int32),
-        long_ropes=np.zeros_like(positions),
-    )
-
-
-def seconds_per_step(device: CudaDevice, step: Step, budget: float = 0.2) -> float:
-    """With the next step always queued, as when serving."""
-    for _ in range(2):  # the second builds the graph
-        device.submit(step)
-        device.collect()
-    device.submit(step)
-    device.submit(step)
-    device.collect()
-    start, count = time.perf_counter(), 0
-    while count < 3 or time.perf_counter() - start < budget:
-        device.submit(step)
-        device.collect()
-        count += 1
-    elapsed = time.perf_counter() - start
-    device.collect()
-    return elapsed / count
+SECONDS = 0.2
 
 
 def use_launches(device: CudaDevice, image: Image, launches: list[Launch], overlap: bool = True) -> None:
@@ -77,14 +34,14 @@ def print_profile(device: CudaDevice, image: Image, step: Step) -> None:
     """Kernels overlap, so each one's cost is the time that a step saves without it."""
     launches = list(image.plan.programs["text"])
     use_launches(device, image, launches)
-    whole = seconds_per_step(device, step)
+    whole = seconds_per_step(device, step, SECONDS)
     ran = Counter(label(launch) for chosen in device._program._chosen.values() for launch, _ in chosen)
     for name, count in ran.items():
         use_launches(device, image, [launch for launch in launches if label(launch) != name])
-        saved = whole - seconds_per_step(device, step)
+        saved = whole - seconds_per_step(device, step, SECONDS)
         print(f"    {name:12} {count:3} x {saved / count * 1e6:7.1f} us = {saved * 1e3:6.3f} ms")
     use_launches(device, image, launches, overlap=False)
-    print(f"    without dependent launch: {seconds_per_step(device, step) * 1e3:.3f} ms")
+    print(f"    without dependent launch: {seconds_per_step(device, step, SECONDS) * 1e3:.3f} ms")
     use_launches(device, image, launches)
 
 
@@ -113,7 +70,7 @@ def main(artifact: Path, shapes: tuple[str, ...], profile: bool) -> None:
     fill_cache(device, image.plan, max(sequences * (context + page_tokens) for sequences, _, context in sizes))
     for sequences, new, context in sizes:
         step = make_step(image.plan, sequences, new, context)
-        seconds = seconds_per_step(device, step)
+        seconds = seconds_per_step(device, step, SECONDS)
         print(
             f"{sequences} x {new} new of {context}: {seconds * 1e3:.3f} ms, {sequences * new / seconds:,.0f} tokens/s"
         )

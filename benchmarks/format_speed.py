@@ -17,7 +17,7 @@ from typing import Any
 
 import click
 
-from processes import python
+from processes import RECORDS_ONLY, python
 from qrun._artifact import Artifact
 from random_files import GGUF_FILE
 from random_formats import FORMATS
@@ -50,7 +50,7 @@ class Run:
         try:
             python(WRITER, source, *flags)
             written, entry = time.perf_counter(), source / GGUF_FILE if FORMATS[name].gguf else source
-            python("-m", "qcompile", entry, "--target", self.target, "--output", artifact)
+            python("-m", "qcompile", entry, "--target", self.target, "--output", artifact, RECORDS_ONLY)
             return {"write_seconds": written - start, "compile_seconds": time.perf_counter() - written}
         finally:
             shutil.rmtree(source, ignore_errors=True)

@@ -17,7 +17,7 @@ from typing import Any
 import click
 
 from compile_cost import whole_compile
-from processes import python
+from processes import RECORDS_ONLY, python
 from qcompile import CompileError, _program
 from qcompile._progress import Progress
 from random_checkpoint import lazy_checkpoint
@@ -56,7 +56,7 @@ def compile_and_serve(
         result: dict[str, Any] = whole_compile([WRITER, artifact, *flags, "--lazy", "--target", target])
     else:
         python(WRITER, source, *flags)
-        result = whole_compile(["-m", "qcompile", source, "--target", target, "--output", artifact])
+        result = whole_compile(["-m", "qcompile", source, "--target", target, "--output", artifact, RECORDS_ONLY])
     result["check"] = python("-m", "qrun", artifact, "--check").strip()
     timing = [TIMER, artifact, "--json", f"--tokens={tokens}"]
     return result | {"served": [json.loads(python(*timing, f"--context={context}")) for context in contexts]}

@@ -13,6 +13,7 @@ from pathlib import Path
 import click
 
 START_SECONDS = 600
+RECORDS_ONLY = "--tune-budget=0"  # builds as a machine with no GPU does
 
 
 def python(*arguments: object) -> str:

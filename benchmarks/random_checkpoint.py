@@ -95,7 +95,7 @@ def main(
     if not lazy and output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise click.UsageError(f"{output} already exists. Remove it, or choose another folder.")
     try:
-        options = _pipeline.Options.parse(target, output) if lazy else None
+        options = _pipeline.Options.parse(target, output, tune_budget=0) if lazy else None
         model = RandomModel.make(shape, shapes, format, layers, seed)
         if options:
             with _console.progress() as progress:

@@ -23,6 +23,10 @@ def compile(
     hf_overrides: Mapping[str, Any] | str | None = None,
     trust_remote_code: bool = False,
     quantization: str | None = None,
+    activations: Literal["auto", "fp8"] = "auto",
+    tune: Literal["off", "auto", "full"] | None = None,
+    tune_budget: float | None = None,
+    tuning: str | PathLike[str] | None = None,
 ) -> Path:
     """Compile `model`, a folder, a file or a Hugging Face id, and return the artifact's folder.
 
@@ -34,7 +38,12 @@ def compile(
     tokenizer      a folder, a file or a Hugging Face id whose tokenizer replaces the model's
     chat_template  a Jinja template, or its file
     hf_overrides   changes to the model's config, as a mapping or as JSON; one with no effect is an error
+    activations    "fp8" rounds the inputs of FP8 and 4-bit matrices in large steps: faster, and less accurate
+    tune           "off" uses no records; "auto", the default, times what has none, on a GPU; "full" times everything
+    tune_budget    the most seconds to spend timing
+    tuning         a file of records that were made on another machine
 
+    With any of the last three, `model` may be an artifact. It is tuned in place, or into `output`.
     `trust_remote_code` and `quantization` are accepted for other engines' sake, and only add a note to the report.
     Prints nothing: decisions and warnings go to the artifact's report.json. Raises CompileError on bad input.
     """
@@ -51,5 +60,9 @@ def compile(
         hf_overrides=hf_overrides,
         trust_remote_code=trust_remote_code,
         quantization=quantization,
+        activations=activations,
+        tune=tune,
+        tune_budget=tune_budget,
+        tuning=tuning,
     )
     return _pipeline.compile_model(model, options).path

@@ -48,6 +48,20 @@ def _show_version(context: click.Context, _: click.Parameter, wanted: bool) -> N
     "Default: chosen from the model's ranges.",
 )
 @click.option("--quantize", metavar="int8|int4", help="Round the matrices that the checkpoint holds unquantized.")
+@click.option(
+    "--activations",
+    metavar="auto|fp8",
+    default="auto",
+    help="fp8 prefills faster with FP8 or 4-bit integer weights, at some cost in accuracy. Default: 16 bits.",
+)
+@click.option(
+    "--tune",
+    metavar="off|auto|full",
+    help="off uses no records. auto, the default, times the kernels that have none, if the GPU is present. "
+    "full times them all.",
+)
+@click.option("--tune-budget", metavar="SECONDS", type=float, help="Time for tuning. Default: 60, or 600 with full.")
+@click.option("--tuning", metavar="FILE", help="Use the records of another machine: an artifact's tuning.json.")
 @click.option("--revision", metavar="REV", help="A branch, tag or commit, when MODEL is a Hugging Face id.")
 @click.option("--tokenizer", metavar="PATH|ID", help="A folder, file or Hugging Face id to take the tokenizer from.")
 @click.option("--chat-template", metavar="FILE|TEXT", help="A Jinja template to use in place of the model's.")
@@ -76,6 +90,7 @@ def main(
     """Compile MODEL into an artifact that qrun serves.
 
     MODEL is a folder of safetensors, a GGUF file, an ONNX export, or a Hugging Face id such as org/name.
+    With --tune or --tuning it may be an artifact, whose kernels are then chosen again.
     """
     if not dry_run and as_json:
         raise click.UsageError("--json is for --dry-run. A build writes its report.json into the artifact.")

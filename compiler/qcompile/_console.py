@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -13,6 +14,7 @@ _LABELS = {
     "read": "Reading the checkpoint",
     "reference": "Running the reference",
     "kernels": "Building kernels",
+    "tuning": "Timing kernels",
     "weights": "Packing weights",
 }
 
@@ -64,6 +66,8 @@ def summary(compiled: Compiled, seconds: Mapping[str, float], total_seconds: flo
             f"{size_text(target['weight_bytes'])} of weights, {target['kernels']} kernels, "
             f"{size_text(1000 * target['cache_bytes_per_token'])} of cache per 1,000 tokens"
         )
+    if origins := Counter(each["from"] for target in report["targets"].values() for each in target["tuning"]):
+        rows["tuning"] = "choices: " + ", ".join(f"{number} {origin}" for origin, number in origins.most_common())
     for each in report["formats"]:
         if (ratio := max(each["packed_ratio"].values())) > WIDENED:
             grown = f"{each['format']} as {each['encoding']} takes {ratio:.2f}x its bytes"

@@ -10,7 +10,7 @@ from qcompile import _pipeline, _report, _staging, _targets
 from qcompile._checkpoint import Checkpoint
 from qcompile._errors import CompileError
 from qcompile._matrix import Matrix
-from qcompile._program import Program, prepare
+from qcompile._program import Program
 from qcompile._progress import size_text
 from qcompile._stages import EmbedStage, ExpertsStage, ProjectStage, Stage
 from qcompile._weights import Stored
@@ -34,7 +34,7 @@ def survey(model: str | PathLike[str], options: _pipeline.Options, context: int 
         )
     output = options.output or _pipeline.default_output(checkpoint.name, options.targets)
     _staging.check_output(output)
-    programs = [prepare(graph, target, options.dtype, declared=checkpoint.dtype) for target in options.targets]
+    programs = [_pipeline.program_for(checkpoint, target, options) for target in options.targets]
     facts = _report.model(checkpoint, options.targets)
     return facts | {
         "notes": [*facts["notes"], UNCHECKED, *[UNFETCHED] * any(map(_tables_unread, checkpoint.stored.values()))],

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from qcompile._errors import CompileError
@@ -19,6 +19,7 @@ from qcompile._graph import (
     matrices_of,
 )
 from qcompile._matrix import Matrix
+from qcompile_kernels.cuda.projection import FP8_TOKENS, takes_fp8
 from qcompile_kernels.encoding import Float, Scale
 
 F16_MAX = 65504.0
@@ -49,6 +50,7 @@ class Rounding(NamedTuple):
 
     inputs: Literal["int8"] | Float
     cache: Float
+    fp8: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,12 +58,13 @@ class Dtypes:
     edges: Mapping[Value, Float]  # those that are not f32
     cache: Float
     choices: Sequence[Choice]
+    fp8: bool = False  # whether some projections round their inputs to E4M3
 
     @property
     def rounding(self) -> Rounding:
         if not self.edges:
             return Rounding("int8", self.cache)
-        return Rounding("bf16" if "bf16" in self.edges.values() else "f16", self.cache)
+        return Rounding("bf16" if "bf16" in self.edges.values() else "f16", self.cache, self.fp8)
 
 
 def parse(requested: str) -> Float | None:
@@ -106,6 +109,20 @@ def resolve(
         reason = "unpacked to 16 bits, because the absorbed form multiplies along the axis that has no groups"
         choices.append(Choice("kv_b_proj", absorbed_type(cache), reason))
     return Dtypes(edges, cache, choices)
+
+
+def fp8_inputs(graph: Graph, target: str) -> int:
+    """How many projections --activations fp8 applies to. The head and the experts keep their types."""
+    weights = (operation.weight for operation in graph.operations[:-1] if isinstance(operation, Linear))
+    return 0 if target == "cpu" else sum(takes_fp8(weight.encoding) for weight in weights)
+
+
+def with_fp8(dtypes: Dtypes, graph: Graph, target: str) -> Dtypes:
+    if not (count := fp8_inputs(graph, target)):
+        return dtypes
+    reason = f"asked for by --activations, in steps of {FP8_TOKENS} tokens or more, with a scale for each token"
+    choice = Choice(f"inputs of {count} projections", "e4m3", reason)
+    return replace(dtypes, choices=[*dtypes.choices, choice], fp8=True)
 
 
 def absorbed_type(cache: Float) -> Float:

@@ -13,6 +13,7 @@ from qcompile._errors import CompileError
 from qcompile._graph import Affine, Graph, Linear, Norm, Operation, Rope, Value, Vector
 from qcompile._matrix import Matrix, narrowed, stack
 from qcompile._stages import Edge, ProjectStage, Scaling, Stage
+from qcompile_kernels.cuda.projection import takes_fp8
 
 _Kind = TypeVar("_Kind", bound=Operation)
 
@@ -26,7 +27,13 @@ def fuse(graph: Graph, dtypes: Dtypes | None = None) -> list[Stage]:
         raise _unsupported(left_over, "no stage uses it")
     if graph.logit_cap:
         fuser.stages.append(_stages.CapStage(fuser.stages[-1].output, graph.logit_cap))
-    return fuser.stages
+    return [_in_fp8(stage) for stage in fuser.stages] if fuser.dtypes.fp8 else fuser.stages
+
+
+def _in_fp8(stage: Stage) -> Stage:
+    if isinstance(stage, ProjectStage) and stage.source.rows == "tokens" and takes_fp8(stage.weight.encoding):
+        return replace(stage, fp8=True)
+    return stage
 
 
 def _unsupported(value: Value, why: str) -> CompileError:

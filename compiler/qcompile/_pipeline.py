@@ -11,15 +11,20 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 from qcompile import _checkpoint, _dtypes, _staging, _targets, _writer
 from qcompile._errors import CompileError
 from qcompile._graph import Embed, Graph, matrices_of
-from qcompile._program import Program, build_kernels, building_kernels, prepare
+from qcompile._program import Program, build_kernels, building_kernels, prepare, tuned
 from qcompile._progress import Progress
 from qcompile._sample import sample_tokens
+from qcompile._tune.tuner import Settings
 from qcompile_kernels.encoding import Float
 
 if TYPE_CHECKING:
     from qcompile._reference import Reference
 
 Quantize = Literal["int8", "int4"] | None
+_NO_FP8 = (
+    "--activations fp8 has no effect on {}: it needs a GPU, and dense projections whose weights are FP8 or 4-bit "
+    "integers, with 128 or more columns to a scale."
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,8 @@ class Options:
     chat_template: str | None = None
     hf_overrides: str | Mapping[str, Any] | None = None
     notes: tuple[str, ...] = ()  # on flags that other engines need, and that change nothing here
+    fp8: bool = False
+    tuning: Settings | None = None  # if any flag of tuning was given
 
     @staticmethod
     def parse(
@@ -47,10 +54,16 @@ class Options:
         hf_overrides: str | Mapping[str, Any] | None = None,
         trust_remote_code: bool = False,
         quantization: str | None = None,
+        activations: str = "auto",
+        tune: str | None = None,
+        tune_budget: float | None = None,
+        tuning: str | PathLike[str] | None = None,
     ) -> "Options":
         if quantize not in (None, "int8", "int4"):
             raise CompileError(f"Cannot quantize to {quantize!r}. Use int8 or int4.")
-        notes = []
+        if activations not in ("auto", "fp8"):
+            raise CompileError(f"Unknown --activations {activations!r}. Use auto or fp8, or see --dtype.")
+        notes, tunes = [], (tune, tune_budget, tuning)
         if trust_remote_code:
             notes.append("--trust-remote-code has no effect: a checkpoint's Python code is never run.")
         if quantization is not None:
@@ -67,6 +80,8 @@ class Options:
             chat_template=None if chat_template is None else fspath(chat_template),
             hf_overrides=hf_overrides,
             notes=tuple(notes),
+            fp8=activations == "fp8",
+            tuning=None if tunes == (None, None, None) else Settings.parse(*tunes),
         )
 
 
@@ -78,11 +93,23 @@ class Compiled:
 
 def compile_model(model: str | PathLike[str], options: Options, progress: Progress | None = None) -> Compiled:
     progress = progress or Progress()
+    if options.tuning and _staging.is_artifact(Path(os.path.expanduser(model))):
+        return _tune_artifact(Path(os.path.expanduser(model)), options, progress)
     if options.output:
         _staging.check_output(options.output)  # before a download that may be long
     with progress.step("read"):
         checkpoint = read(model, options)
     return compile_checkpoint(checkpoint, options, progress)
+
+
+def _tune_artifact(path: Path, options: Options, progress: Progress) -> Compiled:
+    from qcompile._retune import retune
+
+    assert options.tuning
+    if options != Options(options.targets, options.output, tuning=options.tuning):
+        raise CompileError(f"{path} is an artifact, so only its tuning can change. For other flags, compile its model.")
+    output = options.output or path
+    return Compiled(output, retune(path, output, options.tuning, progress))
 
 
 def read(model: str | PathLike[str], options: Options, dry_run: bool = False) -> _checkpoint.Checkpoint:
@@ -96,7 +123,17 @@ def read(model: str | PathLike[str], options: Options, dry_run: bool = False) ->
         dry_run=dry_run,
     )
     flags = checkpoint.source["flags"] | ({"dtype": options.dtype} if options.dtype else {})
-    return replace(checkpoint, notes=[*options.notes, *checkpoint.notes], source=checkpoint.source | {"flags": flags})
+    notes = [*options.notes, *checkpoint.notes]
+    if options.fp8:
+        flags |= {"activations": "fp8"}
+        notes += [_NO_FP8.format(each) for each in options.targets if not _dtypes.fp8_inputs(checkpoint.graph, each)]
+    return replace(checkpoint, notes=notes, source=checkpoint.source | {"flags": flags})
+
+
+def program_for(
+    checkpoint: _checkpoint.Checkpoint, target: str, options: Options, peaks: _dtypes.Peaks | None = None
+) -> Program:
+    return prepare(checkpoint.graph, target, options.dtype, peaks, checkpoint.dtype, options.fp8, options.tuning)
 
 
 def compile_checkpoint(checkpoint: _checkpoint.Checkpoint, options: Options, progress: Progress) -> Compiled:
@@ -104,15 +141,17 @@ def compile_checkpoint(checkpoint: _checkpoint.Checkpoint, options: Options, pro
     _staging.check_output(output)
 
     # The reference's ranges seldom change a type, so kernels are built on that guess while it runs.
-    guessed = [prepare(graph, target, options.dtype) for target in options.targets]
+    guessed = [program_for(checkpoint, target, options) for target in options.targets]
     _staging.check_space(output, _writer.space_needed(guessed))
     with _staging.unwinding_on_sigterm(), building_kernels(guessed, progress) as early:
         tokens = sample_tokens(checkpoint)
         reference = _evaluate(graph, tokens, guessed, progress)
-        programs = [prepare(graph, name, options.dtype, reference.peaks, checkpoint.dtype) for name in options.targets]
+        programs = [program_for(checkpoint, target, options, reference.peaks) for target in options.targets]
         if any(program.dtypes.rounding not in reference.rounded for program in programs):
             reference = _evaluate(graph, tokens, programs, progress)  # the tolerances must follow the final types
-        binaries = build_kernels(programs, progress, built=early.result())
+        built = early.result()
+        programs = [tuned(program, progress) for program in programs]
+        binaries = build_kernels(programs, progress, built=built)
         return Compiled(output, _writer.write(output, checkpoint, reference, programs, binaries, progress))
 
 

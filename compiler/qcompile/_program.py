@@ -14,6 +14,7 @@ from qcompile._progress import Progress
 from qcompile._stages import Stage
 from qcompile._targets.lowered import Lowered, Packed
 from qcompile._threads import thread_pool
+from qcompile._tune.tuner import Settings, Tuner
 from qcompile_kernels.build import build, toolchain_version
 from qcompile_kernels.encoding import Float
 from qcompile_kernels.source import Binary, Source, ToolchainError
@@ -28,6 +29,8 @@ class Program:
     dtypes: _dtypes.Dtypes
     stages: Sequence[Stage]
     lowered: Lowered
+    tuner: Tuner
+    long_rope: int
 
     @property
     def weights_file(self) -> str:
@@ -40,15 +43,30 @@ def prepare(
     dtype: Float | None = None,
     peaks: _dtypes.Peaks | None = None,
     declared: Float | None = None,
+    fp8: bool = False,
+    tuning: Settings | None = None,
 ) -> Program:
     dtypes = _dtypes.resolve(graph, target, dtype, peaks, declared)
-    stages = fuse(graph, dtypes)
-    lowered = _targets.lower(stages, target)
+    if fp8:
+        dtypes = _dtypes.with_fp8(dtypes, graph, target)
+    return lower(Tuner(target, tuning or Settings()), dtypes, fuse(graph, dtypes), graph.long_rope)
+
+
+def lower(tuner: Tuner, dtypes: _dtypes.Dtypes, stages: Sequence[Stage], long_rope: int) -> Program:
+    tuner.forget()
+    lowered = _targets.lower(stages, tuner.target, tuner.choose)
 
     def plan(binaries: Mapping[str, Binary]) -> Plan:
-        return lowered.plan(binaries)._replace(long_rope=graph.long_rope)
+        return lowered.plan(binaries)._replace(long_rope=long_rope)
 
-    return Program(target, dtypes, stages, replace(lowered, plan=plan))
+    return Program(tuner.target, dtypes, stages, replace(lowered, plan=plan), tuner, long_rope)
+
+
+def tuned(program: Program, progress: Progress) -> Program:
+    """With the kernels that were fastest here, if its settings ask for any to be timed."""
+    if not program.tuner.measure(progress):
+        return program
+    return lower(program.tuner, program.dtypes, program.stages, program.long_rope)
 
 
 def weights_files(programs: Iterable[Program]) -> dict[str, dict[str, Packed]]:

@@ -120,7 +120,12 @@ def target(program: Program, plan: Plan) -> dict[str, Any]:
         "kernels": len(plan.kernels),
         "dtypes": [{"what": c.what, "dtype": c.dtype, "reason": c.reason} for c in program.dtypes.choices],
         "notes": list(program.lowered.notes),
+        "tuning": program.tuner.report(),
     }
+
+
+def tuning_warnings(program: Program) -> list[str]:
+    return [f"{program.target}: {warning}" for warning in program.tuner.warnings]
 
 
 def _warnings(reference: "Reference", answers: Answers, programs: Sequence[Program]) -> list[str]:
@@ -137,6 +142,7 @@ def _warnings(reference: "Reference", answers: Answers, programs: Sequence[Progr
             for choice in program.dtypes.choices
             if choice.repaired
         ]
+        warnings += tuning_warnings(program)
         if answers.limits(program.target).median > _BLUNT_TOLERANCE:
             warnings.append(
                 f"{program.target}: rounding alone moves this model's logits a long way, "

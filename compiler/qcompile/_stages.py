@@ -94,6 +94,7 @@ class ProjectStage:
     epilogue: Literal["store", "add", "gate"]
     column: int = 0
     activation: Activation = "silu"
+    fp8: bool = False  # whether large steps round the source to E4M3
 
 
 @dataclass(frozen=True, eq=False)

@@ -126,6 +126,12 @@ def unwinding_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
+def is_artifact(place: Path) -> bool:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return bool(_manifest_files(place))
+    return False
+
+
 def _manifest_files(place: Path) -> list[str]:
     """Other tools write a manifest.json too, so look for ours."""
     manifest = json.loads((place / MANIFEST).read_bytes())

@@ -6,11 +6,12 @@ from dataclasses import asdict
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
-from qcompile import _report, _weights_file
+from qcompile import _report, _stages_file, _weights_file
 from qcompile._checkpoint import Checkpoint
 from qcompile._program import Binaries, Program, toolchains, weights_files
 from qcompile._progress import Progress
 from qcompile._staging import Folder, staged
+from qcompile._tune import records
 from qcompile._version import version
 from qrun._artifact import FORMAT, MANIFEST, REPORT, SELF_TEST, TEXT_SETTINGS, TOKENIZER, kernel_file, plan_file
 from qrun._plan import Plan
@@ -38,7 +39,7 @@ def write(
     rounded = {program.target: reference.rounded[program.dtypes.rounding] for program in programs}
     answers = Answers.record(reference.tokens, reference.logits, rounded, _routes(reference, programs))
     with progress.step("weights", _weights_size(programs)) as advance, staged(output) as folder:
-        plans = {program.target: _write_program(folder, program, binaries) for program in programs}
+        plans = {program.target: write_program(folder, program, binaries) for program in programs}
         report = _report.report(checkpoint, reference, answers, programs, plans)
         folder.write_json(REPORT, report)
         folder.write(SELF_TEST, answers.to_bytes())
@@ -74,7 +75,7 @@ def _weights_size(programs: Sequence[Program]) -> int:
     return sum(map(_weights_file.file_size, weights_files(programs).values()))
 
 
-def _write_program(folder: Folder, program: Program, binaries: Binaries) -> Plan:
+def write_program(folder: Folder, program: Program, binaries: Binaries) -> Plan:
     sources = program.lowered.sources
     files: dict[str, str | bytes] = {source.file: binaries[source].image for source in sources}
     for source in sources:
@@ -84,4 +85,6 @@ def _write_program(folder: Folder, program: Program, binaries: Binaries) -> Plan
         folder.write(kernel_file(program.target, name), content)
     plan = program.lowered.plan({source.file: binaries[source] for source in sources})
     folder.write(plan_file(program.target), plan.to_json())
+    folder.write(_stages_file.stages_file(program.target), _stages_file.to_bytes(program.stages))
+    folder.write(f"targets/{program.target}/tuning.json", records.to_text(program.tuner.used_records()))
     return plan

@@ -22,6 +22,10 @@ VALUED = (
     "chat_template",
     "hf_overrides",
     "quantization",
+    "activations",
+    "tune",
+    "tune_budget",
+    "tuning",
 )
 SWITCHES = ("trust_remote_code", "dry_run")
 _SHORT = {"output": ["-o"], "quantization": ["-q"]}

@@ -33,6 +33,7 @@ class Argument(NamedTuple):
     buffer      the address of buffer `name`, plus `value` bytes
     tensor_map  a description of 16-bit buffer `name` for the copy engine, in boxes of `value` rows
     cache       the address of the pages of layer `value` in cache group `name`
+    cache_map   a description of those pages for the copy engine, in boxes of one page's tokens
     state       the address of the seats of recurrent layer `value`
     input       the address of the step's array `name`
     count       the Count `name`, as an int32
@@ -40,7 +41,9 @@ class Argument(NamedTuple):
     null        a null pointer
     """
 
-    kind: Literal["weight", "buffer", "tensor_map", "cache", "state", "input", "count", "int", "float", "null"]
+    kind: Literal[
+        "weight", "buffer", "tensor_map", "cache", "cache_map", "state", "input", "count", "int", "float", "null"
+    ]
     name: str = ""
     value: int | float = 0
 
@@ -73,6 +76,7 @@ class Kernel(NamedTuple):
     threads: int = 0
     shared_bytes: int = 0
     overlaps: bool = False  # it waits for the previous kernel itself, so it may start early
+    shared_percent: int = 0  # if set, how much of a processor's L1 it asks to have as shared memory
 
 
 class Buffer(NamedTuple):
@@ -98,6 +102,7 @@ class CacheGroup(NamedTuple):
     page_bytes: tuple[int, ...]  # for each layer
     dtype: str
     window: int = 0  # how many entries a token attends to, its own included
+    row_bytes: int = 0  # of one head's key or value, if a "cache_map" needs it
 
 
 class Router(NamedTuple):

@@ -86,4 +86,7 @@ class Device(Protocol):
     def read(self, buffer: str, count: int) -> Indices:
         """A copy of the start of a buffer. No step may be in flight."""
 
+    def use(self, program: str) -> None:
+        """Run another of the plan's programs from now on. No step may be in flight."""
+
     def close(self) -> None: ...

@@ -1,5 +1,7 @@
 """Kernel sources for qcompile. Internal: nothing here is a stable interface."""
 
+import hashlib
+import re
 from functools import cache
 from pathlib import Path
 
@@ -27,3 +29,14 @@ def render(template: str, **parameters: object) -> str:
 def read(header: str) -> str:
     """Return a file that takes no parameters."""
     return (_ROOT / header).read_text(encoding="utf-8")
+
+
+@cache
+def fingerprint(*names: str) -> str:
+    """A hash of these files, and of all that they include."""
+    paths = [_ROOT / name for name in names]
+    for path in paths:
+        for line in re.findall(r"include .*", path.read_text(encoding="utf-8")):
+            included = (path.with_name(name) for name in re.findall(r'"(?:\w+/)?(\w+\.[\w.]+)"', line))
+            paths += [each for each in included if each not in paths and each.exists()]
+    return hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest()[:12]

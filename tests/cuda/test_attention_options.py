@@ -38,6 +38,7 @@ def sinks(heads):
 STAGES = {
     "wide-gated": make_stage(8, 1, 256, 32, normed=True, gated=True),
     "wide-all": make_stage(4, 2, 200, 100, "bf16", gated=True, window=70, cap=1.5, sinks=sinks(4)),
+    "gated": make_stage(2, 1, 128, 16, "bf16", gated=True),
     "narrow-window": make_stage(10, 1, 64, 32, window=9, sinks=sinks(10)),
     "long-rope": make_stage(2, 2, 96, 36, gain=1.2, long_frequencies=np.geomspace(0.3, 1e-3, 36), window=256, cap=50),
 }
@@ -82,7 +83,8 @@ def test_decode(check, name, pieces):
     ("name", "pieces"),
     [
         ("wide-all", [(0, 120, 200)]),  # the last queries see nothing of the first page
-        ("narrow-window", [(0, 100, 130)]),
+        ("narrow-window", [(0, 100, 130), (1, 0, 70)]),
+        ("gated", [(0, 384, 420), (1, 0, 64)]),  # round the ring, and an odd page at the end
         ("long-rope", [(1, 63, 65), (0, 263, 420), (2, 0, 20)]),  # whole pages lie between the masked ones
     ],
 )

@@ -14,12 +14,14 @@ from qcompile._matrix import Matrix
 from qcompile._stages import Edge, ExpertsStage
 from qcompile._targets.cuda import experts
 from qcompile._targets.cuda.program import Program
+from qcompile._targets.draft import replay_pitch
 from qcompile_kernels.activation import Activation, ClampedSwiglu
 from qcompile_kernels.cuda import banks
 from qcompile_kernels.cuda.layout import Layout
 from qcompile_kernels.cuda.projection import Projection
 from qcompile_kernels.encoding import Encoding
 from qcompile_kernels.toolchains import nvrtc
+from qcompile_kernels.tuning import Card
 from support import stages
 from support.encodings import random_block
 
@@ -97,6 +99,7 @@ def layer(case):
         shared_gated=gated,
     )
     program = Program("sm90")
+    program.replay_pitch = replay_pitch([stage])
     experts.mix(program, stage)
     return stage, program, [functions for _, functions in made]
 
@@ -107,7 +110,7 @@ LARGE_BANK = banks.BankShape(Projection(16, 128, MXFP4, "f16", False, "store", "
 @pytest.fixture(scope="module")
 def rig(make_rig):
     kernels = [kernel for case in CASES.values() for kernel in layer(case)[1].kernels.values()]
-    return make_rig([*kernels, banks.gemv(LARGE_BANK, False)[0], banks.gemm(LARGE_BANK)[0]])
+    return make_rig([*kernels, banks.gemv(LARGE_BANK, banks.Path("gemv", 8, 8))[0], banks.gemm(LARGE_BANK)[0]])
 
 
 def draw(case, tokens):
@@ -187,7 +190,7 @@ def test_a_bank_may_exceed_four_gigabytes(rig, few):
     rig.driver.upload(address := rig.driver.allocate(packed.nbytes), packed)
     source, output = to_bits(rng.standard_normal((1, 128)), "f16"), np.zeros((1, 128), np.float32)
     reads = [source.reshape(-1, 32)[:, LANE_ORDER].copy()] if few else [Boxes(source, 64), Boxes(source, 128)]
-    kernel, _ = banks.gemv(LARGE_BANK, False) if few else banks.gemm(LARGE_BANK)
+    kernel, _ = banks.gemv(LARGE_BANK, banks.Path("gemv", 8, 8)) if few else banks.gemm(LARGE_BANK)
     bank = struct.pack("<Q", (address - index * packed.nbytes) % 2**64)
     rig.launch(kernel, [1], bank, None, None, np.array([index, 0, 1, 0], np.int32), *reads, output)
     np.testing.assert_allclose(output[:, :16], from_bits(source, "f16") @ values[:16].T, atol=1e-5)
@@ -198,12 +201,8 @@ def test_a_bank_may_exceed_four_gigabytes(rig, few):
 @pytest.mark.parametrize("encoding", [MXFP4, Encoding("int", 8, 16), Encoding.dense("f32")], ids=str)
 def test_kernels_fit_a_processor(encoding, columns, chosen):
     bank = banks.BankShape(Projection(2880, columns, encoding, "f16", True, "add", "silu", 2944, "f32"), 2880, chosen)
-    for kernel in (
-        banks.gemv(bank, True)[0],
-        banks.gemv(bank, False)[0],
-        banks.gemm(bank)[0],
-        banks.weighted_sum(bank),
-    ):
+    paths = banks.Mixing(64, (bank, bank), True).space(1, Card("sm90", 132))
+    for kernel in (*(banks.gemv(bank, path)[0] for path in paths), banks.gemm(bank)[0], banks.weighted_sum(bank)):
         assert kernel.threads <= 512 and kernel.shared_bytes <= (227 - 2 * (kernel.symbol == "bank_sum")) * 1024
 
 
@@ -213,13 +212,14 @@ def test_nvrtc_builds_every_kernel():
 
 def test_routers_lie_side_by_side_in_a_replay_row():
     program = Program("sm90")
-    for name in ("wide", "deep"):
-        experts.mix(program, layer(CASES[name])[0])
+    program.replay_pitch = replay_pitch(mixtures := [layer(CASES[name])[0] for name in ("wide", "deep")])
+    for stage in mixtures:
+        experts.mix(program, stage)
     routes = [launch.arguments[-2:] for launch in program.launches if launch.kernel.startswith("route")]
     assert [(start.value, pitch.value) for start, pitch in routes] == [(0, 20), (40, 20)]
     assert program.routers == [(6, 2), (4, 3)] and program.buffers["replay"].row_bytes == 80
 
 
 def test_too_many_choices_are_refused():
-    with pytest.raises(CompileError, match="chooses 33 of 40 experts is too large for sm90"):
+    with pytest.raises(CompileError, match="choose 33 experts are too large for sm90"):
         layer(Case(GPTQ, "f16", 16, 16, 40, Routing(33, "softmax", True), ()))

@@ -15,6 +15,7 @@ from qcompile._dtypes import resolve
 from qcompile._graph import Routing
 from qcompile._progress import Progress
 from qcompile._reference import evaluate
+from qrun._artifact import Artifact
 from qrun._devices import cuda as cuda_device
 from qrun._devices import cuda_driver
 from qrun._devices.cuda_program import Program
@@ -85,6 +86,19 @@ def test_a_family_matches_the_reference(family, drivers, tmp_path):
     for got in (chunked, *ragged):
         assert checkpoints.relative_errors(got, want[: len(got)]).max() < limit
     assert np.median(checkpoints.relative_errors(unaided, want[:12])) < limit
+
+
+@slow
+def test_fp8_activations_have_their_own_tolerance_and_leave_small_steps_alone(drivers, tmp_path):
+    case = checkpoints.gptq(tmp_path / "model", group_size=128, sym=False, hidden_size=128, intermediate_size=256)
+    tokens = np.random.default_rng(1).integers(320, size=70).tolist()
+    want, limits = case.oracle(tokens), {}
+    for activations in ("auto", "fp8"):
+        path = qcompile.compile(case.path, target="sm90", output=tmp_path / activations, activations=activations)
+        limits[activations] = Artifact(path).report()["targets"]["sm90"]["self_test"]["median_limit"]
+    with qrun.load(path, device="cuda", max_num_seqs=4) as engine:
+        large, small = (checkpoints.relative_errors(engine.logits(tokens, step), want) for step in (None, 64))
+    assert small.max() < 0.004 < np.median(large) < limits["fp8"] and limits["fp8"] > 4 * limits["auto"]
 
 
 def clear_reply(case, prompt):

@@ -1,9 +1,11 @@
 """gemv, gemm and the embedding read the same packed bytes, and agree with float64."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from emulator.rig import Boxes, from_bits, to_bits
 from qcompile_kernels.activation import ClampedSwiglu
@@ -11,7 +13,9 @@ from qcompile_kernels.build import build
 from qcompile_kernels.cuda import projection, rowwise
 from qcompile_kernels.cuda.layout import Layout, pitch
 from qcompile_kernels.cuda.projection import GemmTile, GemvTile, Projection
+from qcompile_kernels.cuda.tiles import BUCKETS, Tiling
 from qcompile_kernels.encoding import Encoding
+from qcompile_kernels.tuning import Card
 from support.encodings import random_block
 
 ENCODINGS = [
@@ -35,6 +39,7 @@ ENCODINGS = [
     Encoding("table", 4, 32, "f16", table=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)),
     Encoding("table", 4, 64, "f32", table=tuple(np.tan(np.linspace(-0.8, 0.9, 16, dtype=np.float32)).tolist())),
 ]
+H100 = Card("sm90", 132)
 ACTIVATIONS = ["silu", "gelu_tanh", ClampedSwiglu(1.5, 1.702)]
 ROUNDING = {"f16": 2**-11, "bf16": 2**-8}
 LANE_ORDER = np.arange(32).reshape(4, 4, 2).transpose(1, 0, 2).ravel()  # its own inverse
@@ -58,10 +63,11 @@ CASES = [
     for tile, tokens in (
         (GemvTile(8, 2, 3), 8),
         (GemvTile(16, 4, 2), 13),
-        (GemmTile(64, 1, 1, 4), 70),
+        (GemmTile(64, 1, 1, 4, most_stages=8), 70),
         (GemmTile(128, 1, 1, 2), 17),
-        (GemmTile(64, 2, 1), 64),
-        (GemmTile(128, 2, 1), 17),
+        (GemmTile(64, 2, 1, splits=3, most_stages=3), 64),
+        (GemmTile(32, 1, 1, 2, splits=2), 41),
+        (GemmTile(128, 3, 1), 17),
         (GemmTile(128, 2, 2), 131),
     )
 ]
@@ -69,13 +75,21 @@ CASES = [
 CASES += [(shape(ENCODINGS[i], "f16", columns=700), GemvTile(1, 2, 2), 1) for i in (0, 4, 10, 11, 13, 16)]
 # A router of one row, and one with a shared expert's gate after its experts.
 CASES += [
-    (p := shape(ENCODINGS[1], "bf16", rows, columns), dict(projection.tiles(p))[most], tokens)
-    for rows, columns, most, tokens in ((1, 5120, 8, 2), (513, 256, 896, 17))
+    (p := shape(ENCODINGS[1], "bf16", rows, columns), Tiling(p).space(most, H100)[0], tokens)
+    for rows, columns, most, tokens in ((1, 5120, 8, 2), (513, 256, 32, 17))
 ]
 CASES += [
     (shape(ENCODINGS[3], "f16", 48, epilogue="gate", biased=True, activation=activation), tile, tokens)
     for activation in ACTIVATIONS[1:]
     for tile, tokens in ((GemvTile(8, 2, 2), 5), (GemmTile(64, 1, 1), 20))
+]
+CASES += [
+    (replace(shape(encoding, operand, rows, 900, epilogue, biased=True), fp8=True), tile, tokens)
+    for encoding, operand, rows, epilogue, tile, tokens in (
+        (ENCODINGS[3], "f16", 48, "gate", GemmTile(128, 2, 2, most_stages=3), 70),
+        (Encoding("int", 4, 256, "bf16", "zero"), "bf16", 41, "add", GemmTile(128, 1, 1, 2, splits=2), 131),
+        (ENCODINGS[18], "bf16", 200, "store", GemmTile(128, 3, 1), 65),
+    )
 ]
 
 
@@ -83,7 +97,9 @@ CASES += [
 def rig(make_rig):
     embeds = [rowwise.embed(encoding, 321) for encoding in ENCODINGS]
     gates = [rowwise.gate(100, "bf16", activation) for activation in ACTIVATIONS]
-    return make_rig([projection.kernel(p, tile) for p, tile, _ in CASES] + embeds + gates)
+    joins = [projection.join(p, tile.splits)[0] for p, tile, _ in CASES if getattr(tile, "splits", 1) > 1]
+    rounders = [projection.to_fp8(900, dtype) for dtype in ROUNDING]
+    return make_rig([projection.kernel(p, tile) for p, tile, _ in CASES] + embeds + gates + joins + rounders)
 
 
 def activate(activation, gate, up):
@@ -97,6 +113,17 @@ def activate(activation, gate, up):
 
 def exact_levels(encoding):
     return encoding.quantized and all(level == int(level) for level in encoding.table)
+
+
+def round_to_fp8(rig, source, dtype):
+    codes, factors = np.full(source.shape, 0xFF, np.uint8), np.full(len(source), np.nan, np.float32)
+    rig.launch(projection.to_fp8(900, dtype), [len(source)], source, codes, factors)
+    return codes, factors
+
+
+def fp8_values(codes, factors):
+    values = torch.tensor(codes).view(torch.float8_e4m3fn).double().numpy() * factors[:, None]
+    return values.reshape(len(codes), -1, 4, 2, 2).transpose(0, 1, 4, 2, 3).reshape(codes.shape)
 
 
 def reorder(rows):
@@ -115,11 +142,20 @@ def test_product(rig, p, tile, tokens):
     before = to_bits(before, p.operand) if gated else before
     output = before.copy()
 
-    grid = [p.strips] if decode else [-(-tokens // tile.tokens), -(-p.strips // tile.strips)]
-    read = reorder(source) if decode else Boxes(source, tile.tokens)
-    rig.launch(projection.kernel(p, tile), grid, Layout(p.encoding).pack(block), bias, read, output, tokens)
+    packed, values = Layout(p.encoding).pack(block), from_bits(source, p.operand)
+    if decode:
+        rig.launch(projection.kernel(p, tile), [p.strips], packed, bias, reorder(source), output, tokens)
+    else:
+        read, *factors = round_to_fp8(rig, source, p.operand) if p.fp8 else [source]
+        values = fp8_values(read, *factors) if p.fp8 else values
+        grid = [-(-tokens // tile.tokens), -(-p.strips // tile.strips), tile.splits]
+        sums = np.full((-(-tokens // 8), tile.splits, p.strips, 128), np.nan, "f4") if tile.splits > 1 else output
+        rig.launch(projection.kernel(p, tile), grid, packed, bias, Boxes(read, tile.tokens), sums, tokens, *factors)
+        if tile.splits > 1:
+            kernel, blocks = projection.join(p, tile.splits)
+            rig.launch(kernel, [len(sums), blocks], bias, sums, output, tokens)
 
-    want = from_bits(source, p.operand)[:, : p.columns] @ weights.T + bias[: p.rows]
+    want = values[:, : p.columns] @ weights.T + bias[: p.rows]
     if gated:
         gate, up = want.reshape(tokens, -1, 2, 8).transpose(2, 0, 1, 3).reshape(2, tokens, -1)
         want = activate(p.activation, gate, up)
@@ -131,6 +167,18 @@ def test_product(rig, p, tile, tokens):
     tolerance = 1e-5 if exact else 2 * ROUNDING[p.operand]
     assert np.abs(output[:tokens, :width] - want).max() < tolerance * np.abs(want).max()
     assert np.array_equal(output[tokens:], before[tokens:]) and np.array_equal(output[:, width:], before[:, width:])
+
+
+@pytest.mark.parametrize("dtype", ROUNDING)
+def test_activations_are_rounded_to_the_nearest_fp8_and_keep_nan(rig, dtype):
+    rng = np.random.default_rng(0)
+    source = to_bits(rng.standard_normal((4, 1024)) * np.exp(rng.normal(0, 2, 1024)) * [[1], [1e-3], [0], [1]], dtype)
+    source[3, 700] = 0xFFFF
+    values, got = from_bits(source, dtype)[:2], fp8_values(*round_to_fp8(rig, source, dtype))
+    factors = np.abs(values).max(1, keepdims=True) / 448
+    nearest = torch.tensor(values / factors).to(torch.float8_e4m3fn).double().numpy() * factors
+    assert (np.abs(got[:2] - values) <= np.abs(nearest - values) + 1e-5 * np.abs(values)).all()
+    assert not got[2].any() and np.isnan(got[3]).all()
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
@@ -157,18 +205,24 @@ def test_embedding(rig, encoding):
 
 @pytest.mark.parametrize("rows", [16, 576, 4096, 28672, 128256])
 @pytest.mark.parametrize("encoding", ENCODINGS, ids=str)
-def test_tiles_cover_every_step_and_fit_shared_memory(encoding, rows):
-    p = shape(encoding, "f16", rows, 4096)
-    limits, tiles = zip(*projection.tiles(p), strict=True)
-    assert limits[-1] is None and list(limits[:-1]) == sorted(set(limits[:-1]))
-    assert all(
-        isinstance(t, GemvTile) == (most is not None and most <= 16) for most, t in zip(limits, tiles, strict=True)
-    )
-    assert max(projection.kernel(p, tile).shared_bytes for tile in tiles) <= 227 * 1024
-    assert all(projection.stages(p, tile) >= 2 for tile in tiles if isinstance(tile, GemmTile))
+def test_every_step_has_tiles_and_all_fit_a_processor(encoding, rows):
+    for columns, tokens, processors in itertools.product((100, 4096), BUCKETS, (78, 132)):
+        p = shape(encoding, "f16", rows, columns)
+        p = replace(p, fp8=tokens >= projection.FP8_TOKENS and projection.takes_fp8(encoding))
+        space = Tiling(p).space(tokens, Card("sm90", processors))
+        assert space and len(set(map(str, space))) == len(space)
+        for tile in space:
+            if tokens <= 16:
+                assert tokens <= tile.tokens and tile.warps <= p.chunks
+                assert 0 < tile.resident * tile.warps * projection.ring_bytes(p, tile) <= 227 * 1024
+            else:
+                assert projection.stages(p, tile) >= 2 * tile.teams and tile.splits * tile.teams <= p.chunks
+                assert tile.splits == 1 or tokens < BUCKETS[-1]  # its sums have room for one bucket
 
 
 def test_nvrtc_builds_the_tiles_that_only_large_matrices_get():
-    shapes = shape(ENCODINGS[3], "f16", 4096, 4096, "add"), shape(ENCODINGS[3], "bf16", 28672, 4096, "gate")
-    sources = [projection.kernel(p, tile).source for p in shapes for _, tile in projection.tiles(p)]
+    narrow, wide = shape(ENCODINGS[3], "f16", 4096, 14336, "add"), shape(ENCODINGS[3], "bf16", 28672, 4096, "gate")
+    asked = (narrow, 64), (wide, 2048), (replace(wide, fp8=True), 2048)
+    kernels = [projection.kernel(p, Tiling(p).space(tokens, H100)[0]) for p, tokens in asked]
+    sources = [kernel.source for kernel in (*kernels, projection.join(narrow, 4)[0], projection.to_fp8(4096, "f16"))]
     assert [binary.image[:4] for binary in build(sources).values()] == [b"\x7fELF"] * len(sources)

@@ -49,6 +49,12 @@ inline u32 __byte_perm(u32 a, u32 b, u32 selector) {
   return result;
 }
 
+inline u32 __vabsdiffu4(u32 a, u32 b) {
+  u32 result = 0;
+  for (int at = 0; at < 32; at += 8) result |= u32(__builtin_abs(int(a >> at & 255) - int(b >> at & 255))) << at;
+  return result;
+}
+
 // Every lane's value. Two tables alternate, as a fast lane may post again while a slow one still reads.
 template <class T>
 const T* from_all_lanes(const T& value) {
@@ -74,6 +80,7 @@ inline void let_next_kernel_start() {}
 inline void wait_for_previous_kernel() { waited = 1; }
 inline void prefetch_to_l2(const void*) {}
 inline void add_in_place(float* to, float value) { *to += value; }
+inline float quick_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline u32 mask_or(u32 value, u32 mask, u32 bits) { return (value & mask) | bits; }
 
 // A copy spoils its target at once and lands as late as it may, so reading too early or too late gives NaN.
@@ -151,6 +158,16 @@ inline u32 f16_from_e4m3(u32 bytes) {
     values[i] = (bytes & 128 ? -1 : 1) * (exponent ? ldexpf(8 + mantissa, exponent - 10) : ldexpf(mantissa, -9));
   }
   return f16::pack(values[0], values[1]);
+}
+
+inline u32 e4m3_from(float low, float high) {
+  const auto nearest = [](float value) -> u32 {
+    if (value != value) return 0x7f;
+    const float size = fminf(fabsf(value), 448);
+    const int exponent = max(int(__float_as_uint(size) >> 23) - 127, -6);
+    return __float_as_uint(value) >> 31 << 7 | ((exponent + 6 << 3) + int(rintf(ldexpf(size, 3 - exponent))));
+  };
+  return nearest(low) | nearest(high) << 8;
 }
 
 // Calls a kernel with parameters as the driver gets them: an array of their addresses.

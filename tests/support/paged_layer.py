@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from emulator.rig import from_bits
+from emulator.rig import Boxes, from_bits
 from qcompile._stages import AttendStage
 from qcompile._targets.cuda import attention, latent
 from qcompile._targets.cuda.program import Program
@@ -55,6 +55,8 @@ class PagedLayer:
         def value_of(kind, name, value):
             if kind in ("int", "float", "null"):
                 return {"int": int(value), "float": float(value), "null": None}[kind]
+            if kind == "cache_map":
+                return Boxes(self.cache.reshape(-1, program.caches[name].row_bytes), PAGE_TOKENS)
             return counts[name] if kind == "count" else values[name]
 
         for launch in launches or program.launches:

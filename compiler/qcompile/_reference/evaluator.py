@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -66,7 +66,7 @@ class Evaluator:
             case _graph.Norm():
                 return rms_norm(values[operation.source], operation.weight, operation.epsilon)
             case _graph.Linear():
-                return self.project(Affine(operation.weight, operation.bias), values[operation.source], self.pool.map)
+                return self.project(Affine(operation.weight, operation.bias), values[operation.source], dense=True)
             case _graph.Rope():
                 long = operation.long_frequencies if self.long_rope else None
                 frequencies = operation.frequencies if long is None else long
@@ -95,11 +95,12 @@ class Evaluator:
         bits = (SIGNIFICANT_BITS[rounding.cache] for rounding in self.roundings)
         return torch.stack([exact, *map(round_float, others, bits)])
 
-    def project(self, affine: Affine, source: Tensor, each: Callable[..., Any] = map) -> Tensor:
-        """`each` maps a function over the matrix's blocks of rows."""
-        matrix = affine.weight
+    def project(self, affine: Affine, source: Tensor, dense: bool = False) -> Tensor:
+        """Experts run in parallel with each other, and a dense matrix's blocks of rows do. Only those may take FP8."""
+        matrix, each = affine.weight, self.pool.map if dense else map
+        roundings = [rounding._replace(fp8=rounding.fp8 and dense) for rounding in self.roundings]
         exact, *others = source if matrix.order is None else source[..., torch.tensor(matrix.order, dtype=torch.int64)]
-        rounded = [round_input(x, rounding, matrix) for x, rounding in zip(others, self.roundings, strict=True)]
+        rounded = [round_input(x, rounding, matrix) for x, rounding in zip(others, roundings, strict=True)]
         inputs = torch.stack([exact, *rounded])
         outputs = torch.empty(*inputs.shape[:2], matrix.rows, dtype=torch.float32)
         passes: dict[Encoding, list[int]] = {matrix.encoding: [0]}

@@ -3,11 +3,14 @@
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from qcompile._errors import CompileError
 from qcompile._matrix import Matrix
 from qcompile._stages import Stage
+from qcompile._targets.draft import Choose
 from qcompile._targets.lowered import Lowered
+from qcompile_kernels.tuning import Card
 
 SUPPORTED = ("cpu", "sm90")
 _CARDS = {
@@ -23,6 +26,11 @@ _CARDS = {
     "sm121": ("gb10", "dgxspark"),
 }
 _BY_CARD = {card: target for target, cards in _CARDS.items() for card in cards}
+
+
+class Present(NamedTuple):
+    device: str
+    card: Card
 
 
 def parse(requested: str | Sequence[str] | None) -> tuple[str, ...]:
@@ -41,14 +49,37 @@ def default() -> str:
     return next((target for target in present if target in SUPPORTED), "cpu")
 
 
-def lower(stages: Sequence[Stage], target: str) -> Lowered:
+def lower(stages: Sequence[Stage], target: str, choose: Choose | None = None) -> Lowered:
     if target == "cpu":
         from qcompile._targets import cpu
 
-        return cpu.lower(stages)
+        return cpu.lower(stages, choose=choose)
     from qcompile._targets import cuda
 
-    return cuda.lower(stages, target=target)
+    return cuda.lower(stages, target=target, choose=choose)
+
+
+def toolchain(target: str) -> str:
+    """The one that builds its tunable kernels."""
+    return "zig" if target == "cpu" else "nvrtc"
+
+
+def usual_card(target: str) -> Card:
+    from qcompile._targets import cpu
+    from qcompile._targets.cuda import program
+
+    return cpu.usual_card() if target == "cpu" else program.usual_card(target)
+
+
+def card_present(target: str) -> Present | None:
+    if target == "cpu":
+        return Present("cpu", usual_card(target))
+    from qrun._devices import cuda_driver
+
+    for index, capability in enumerate(cuda_driver.capabilities()):
+        if target == f"sm{capability}":
+            return Present(f"cuda:{index}", Card(target, cuda_driver.processors(index)))
+    return None
 
 
 def packed_size(matrix: Matrix, target: str) -> int:

@@ -1,13 +1,36 @@
 """What every target's plan collects while its stages are lowered."""
 
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeVar
+
+from qcompile._stages import ExpertsStage, Stage
 from qcompile._targets.lowered import Weights
-from qrun._plan import Argument, Buffer, CacheGroup, Launch, Router
+from qcompile_kernels.tuning import Card, Problem
+from qrun._plan import Argument, Buffer, CacheGroup, Condition, Count, Launch, Router
 
 NULL = Argument("null")
+_Choice = TypeVar("_Choice")
+
+
+class Question(NamedTuple):
+    """Which of a problem's choices suits steps of up to so many tokens?"""
+
+    problem: Problem[Any]
+    tokens: int
+
+
+# The stage is the one that asks, or None if it cannot be timed.
+Choose = Callable[[Question, Stage | None], Any]
+
+
+def first_guess(card: Card) -> Choose:
+    return lambda question, _: question.problem.space(question.tokens, card)[0]
 
 
 class Draft:
-    def __init__(self, page_tokens: int) -> None:
+    def __init__(self, page_tokens: int, choose: Choose) -> None:
+        self.choose = choose
         self.weights = Weights()
         self.buffers: dict[str, Buffer] = {}
         self.launches: list[Launch] = []
@@ -15,6 +38,7 @@ class Draft:
         self.state_bytes: list[int] = []
         self.routers: list[Router] = []
         self.vocabulary = 0
+        self.replay_pitch = 0  # in bytes, for all the routers
 
     def cache(self, page_bytes: int, dtype: str, window: int = 0) -> Argument:
         """Add a layer to the group that it belongs in."""
@@ -24,6 +48,21 @@ class Draft:
         dtypes = "+".join(sorted({dtype, *group.dtype.split("+")} - {""}))
         self.caches[name] = group._replace(page_bytes=(*group.page_bytes, page_bytes), dtype=dtypes)
         return Argument("cache", name, len(group.page_bytes))
+
+
+def ranges(of: Count, choices: Sequence[tuple[int, _Choice]]) -> list[tuple[Condition, _Choice]]:
+    """Joins neighbouring buckets that chose alike. The last has no upper limit."""
+    joined, low = [], 1
+    for (most, choice), (_, following) in pairwise(choices):
+        if choice != following:
+            joined.append((Condition(of, low, most), choice))
+            low = most + 1
+    return [*joined, (Condition(of, low), choices[-1][1])]
+
+
+def replay_pitch(stages: Sequence[Stage]) -> int:
+    mixtures = (stage for stage in stages if isinstance(stage, ExpertsStage))
+    return sum(Router(stage.count, stage.routing.chosen).replay_bytes for stage in mixtures)
 
 
 def step_input(name: str) -> Argument:

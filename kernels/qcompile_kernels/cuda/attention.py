@@ -3,11 +3,13 @@
 import math
 from dataclasses import dataclass
 from functools import cache
+from typing import ClassVar
 
 from qcompile_kernels.cuda.kernel import Unbuilt, from_template
 from qcompile_kernels.cuda.layout import pitch
 from qcompile_kernels.cuda.specialize import POINTERS, from_triton
 from qcompile_kernels.encoding import Float
+from qcompile_kernels.tuning import Card
 
 PAGE_TOKENS = 64
 TILE_TOKENS = 128  # queries to a block of flash attention
@@ -16,6 +18,7 @@ ROPE_WARPS = 4
 DECODE_WARPS = 4
 DECODE_BLOCKS = 264  # two for each processor
 MOST_SPLITS = 64  # of one token; merge holds a value from each in registers
+_RING_STAGES = 2  # more are no faster
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Heads:
     cap: float = 0.0
     sinks: bool = False  # the kernels take them in base 2
     gated: bool = False
+    tuned_shares: int = 0
 
     @property
     def padded(self) -> int:
@@ -46,7 +50,8 @@ class Heads:
     @property
     def shares(self) -> int:
         """Models with wide heads have so few KV heads that 32 blocks for each would leave the GPU idle."""
-        return min(max(DECODE_BLOCKS // (self.kv_heads * self.batches), 2), 32 if self.padded <= 128 else 128)
+        filling = max(DECODE_BLOCKS // (self.kv_heads * self.batches), 2)
+        return self.tuned_shares or min(filling, 32 if self.padded <= 128 else 128)
 
     @property
     def partial_bytes(self) -> int:
@@ -63,6 +68,29 @@ class Heads:
     def score_scale(self, scale: float) -> float:
         """The kernels' `scale`: it turns a product into a score in base 2, or with a cap into tanh's argument."""
         return scale / self.cap if self.cap else scale * math.log2(math.e)
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """The tuning space of decode attention: how many blocks share a KV head."""
+
+    family: ClassVar[str] = "attention"
+    templates: ClassVar[tuple[str, ...]] = ("cuda/attend.cu.jinja", "cuda/merge.cu.jinja")
+
+    h: Heads
+
+    @property
+    def shape(self) -> str:
+        window = f", window {self.h.window}" if self.h.window else ""
+        return f"{self.h.heads} heads on {self.h.kv_heads} of {self.h.size} {self.h.dtype}{window}"
+
+    @property
+    def kin(self) -> str:
+        return f"{self.h.kv_heads} {self.h.batches} {self.h.padded} {self.h.window}"
+
+    def space(self, tokens: int, card: Card) -> list[int]:
+        most = 4 * card.processors // (self.h.kv_heads * self.h.batches)
+        return list(dict.fromkeys([self.h.shares, *(shares for shares in (64, 32, 48, 16, 128) if shares <= most)]))
 
 
 @cache
@@ -84,6 +112,18 @@ def merge(h: Heads) -> Unbuilt:
 def split_kernel(name: str, threads: int, h: Heads, shares: int, **parameters: object) -> Unbuilt:
     sizes = {"shares": shares, "most_splits": min(shares, MOST_SPLITS), "output_pitch": pitch(h.heads * h.size)}
     return from_template(name, name, threads, 0, h=h, page_tokens=PAGE_TOKENS, warps=DECODE_WARPS, **sizes | parameters)
+
+
+def fits_ring(h: Heads) -> bool:
+    """`flash_ring` keeps queries in registers, and stores results in pairs."""
+    return h.padded <= 128 and h.size % 2 == 0
+
+
+@cache
+def flash_ring(h: Heads) -> Unbuilt:
+    shared_bytes = _RING_STAGES * (4 * PAGE_TOKENS * h.padded * 2 + 32) + 8
+    sizes = {"stages": _RING_STAGES, "page_tokens": PAGE_TOKENS, "output_pitch": pitch(h.heads * h.size)}
+    return from_template("flash_ring", "flash_ring", 3 * 128, shared_bytes, h=h, **sizes)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Products with a bank of experts, and which kind suits how many tokens.
+"""Products with a bank of experts, and their tuning space.
 
 A pair is a token and one of its choices. The smallest steps multiply each pair directly. Larger ones sort the pairs
 by expert and cut them into runs, so that an expert's weights are read once for a run.
@@ -6,13 +6,16 @@ by expert and cut them into runs, so that an expert's weights are read once for 
 
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import ClassVar, Literal
 
 from qcompile_kernels.cuda import projection
 from qcompile_kernels.cuda.kernel import Unbuilt, from_template
 from qcompile_kernels.cuda.layout import Layout
 from qcompile_kernels.cuda.projection import DECODE_TOKENS, GemmTile, GemvTile, Projection
+from qcompile_kernels.tuning import Card
 
 GEMV_RUN, GEMM_RUN = 8, 128  # the most rows of a run
+BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)  # larger steps always take gemm
 _SUM_WARPS = 16
 # Each of the two direct kernels takes up to half a processor's shared memory, so that both have weights in flight.
 _WARP_BYTES, _SUM_BYTES = 4864, 110 * 1024
@@ -25,29 +28,57 @@ class BankShape:
     chosen: int
 
 
-def direct_tokens(experts: int, chosen: int) -> int:
-    """The most tokens whose pairs seldom share an expert, if routing is even. It may be none."""
-    if chosen > _SUM_WARPS:
-        return 0
-    return max(
-        tokens
-        for tokens in range(1, DECODE_TOKENS + 1)
-        if tokens * chosen <= 1.25 * experts * (1 - (1 - chosen / experts) ** tokens)
-    )
+@dataclass(frozen=True)
+class Path:
+    kind: Literal["direct", "gemv", "gemm"]
+    turns: int = 0  # chunks to a warp of bank_gemv
+    block_warps: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.kind}, {self.turns} turns, {self.block_warps} warps" if self.turns else self.kind
 
 
-def gemv_tokens(experts: int, chosen: int) -> int:
-    """The most tokens for which an average expert has one gemv run."""
-    return max(GEMV_RUN * experts // chosen, DECODE_TOKENS)
+GEMM = Path("gemm")
+_DIRECT = [Path("direct", *sizes) for sizes in ((4, 4), (2, 8), (4, 8))]
+_SORTED = [Path("gemv", *sizes) for sizes in ((8, 8), (4, 8))]
+
+
+@dataclass(frozen=True)
+class Mixing:
+    family: ClassVar[str] = "experts"
+    templates: ClassVar[tuple[str, ...]] = tuple(f"cuda/bank_{name}.cu.jinja" for name in ("gemv", "sum", "gemm"))
+
+    experts: int
+    banks: tuple[BankShape, ...]
+    usual: bool  # one bank for gate and up, one for down, and no act-order
+
+    @property
+    def shape(self) -> str:
+        sizes = (f"{p.rows}x{p.columns} {p.encoding} by {p.operand}" for p in (bank.expert for bank in self.banks))
+        return f"{self.banks[0].chosen} of {self.experts}, {', '.join(sizes)}{'' if self.usual else ', sorted'}"
+
+    @property
+    def kin(self) -> str:
+        sizes = (f"{p.strips}x{p.chunks} {p.encoding.bits}" for p in (bank.expert for bank in self.banks))
+        return f"{self.banks[0].chosen} {self.experts} {' '.join(sizes)}"
+
+    def space(self, tokens: int, card: Card) -> list[Path]:
+        """First comes the direct path while pairs seldom share an expert, and gemv until an average one has a run."""
+        chosen, experts = self.banks[0].chosen, self.experts
+        direct = _DIRECT if self.usual and chosen <= _SUM_WARPS and tokens <= DECODE_TOKENS else []
+        if direct and tokens * chosen <= 1.25 * experts * (1 - (1 - chosen / experts) ** tokens):
+            return [*direct, *_SORTED]
+        if tokens <= DECODE_TOKENS:
+            return [*_SORTED, *direct]
+        return [*_SORTED, GEMM] if tokens * chosen <= GEMV_RUN * experts else [GEMM, *_SORTED]
 
 
 @cache
-def gemv(bank: BankShape, direct: bool) -> tuple[Unbuilt, int]:
+def gemv(bank: BankShape, path: Path) -> tuple[Unbuilt, int]:
     """With the blocks for each pair or run. Short shares spread one token over the GPU; strips share a run's L1."""
-    p = bank.expert
-    turns, block_warps = (4, 4) if direct else (8, 8)
-    warps = min(-(-p.chunks // turns), 8)
-    jobs = min(max(block_warps // warps, 1), p.strips)
+    p, direct = bank.expert, path.kind == "direct"
+    warps = min(-(-p.chunks // path.turns), 8)
+    jobs = min(max(path.block_warps // warps, 1), p.strips)
     kernel = _gemv_kernel("bank_gemv", bank, _tile(p, direct, warps, jobs, _WARP_BYTES), jobs, direct=direct)
     return kernel, -(-p.strips // jobs)
 
@@ -85,6 +116,6 @@ def gemm(bank: BankShape) -> tuple[Unbuilt, int]:
     p, tile = bank.expert, GemmTile(GEMM_RUN, 2, 2)
     if p.strips <= tile.strips // 2 or projection.stages(p, tile) < 3:
         tile = GemmTile(GEMM_RUN, 2, 1)
-    parameters = projection.parameters(p, tile) | {"stride": bank.stride, "chosen": bank.chosen, "folds_scales": True}
+    parameters = projection.parameters(p, tile) | {"stride": bank.stride, "chosen": bank.chosen}
     shared_bytes = projection.shared_bytes(p, tile, projection.stages(p, tile))
     return from_template("bank_gemm", "bank_gemm", 3 * 128, shared_bytes, **parameters), -(-p.strips // tile.strips)

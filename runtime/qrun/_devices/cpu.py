@@ -84,7 +84,8 @@ class CpuDevice:
                     return (self._inputs | {"choices": self._choices})[argument.name].ctypes.data
             raise RunError(f"This qrun cannot pass a {argument.kind} on the CPU. Upgrade it.")
 
-        self._program = Program(plan.programs["text"], kernel, address)
+        self._programs = {name: Program(launches, kernel, address) for name, launches in plan.programs.items()}
+        self.use("text")
         self._caches, self._states = caches, states
         self._latest = self._buffers["sampled"].view(np.int32)
         self._results: deque[tuple[Indices, list[Logprobs | None]]] = deque()
@@ -128,6 +129,9 @@ class CpuDevice:
 
     def read(self, buffer: str, count: int) -> Indices:
         return self._buffers[buffer][: 4 * count].view(np.int32).copy()
+
+    def use(self, program: str) -> None:
+        self._program = self._programs[program]
 
     def close(self) -> None:
         with self._running:

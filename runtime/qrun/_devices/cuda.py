@@ -159,6 +159,10 @@ class CudaDevice:
         self._driver.wait()
         return values
 
+    def use(self, program: str) -> None:
+        self._driver.enter()
+        self._program.use(program)
+
     def close(self) -> None:
         self._idle.clear()  # their memory is about to go
         self._in_flight.clear()

@@ -14,7 +14,7 @@ from qrun._plan import Kernel
 
 Bytes = NDArray[np.uint8]
 Handle = Any
-_MAJOR, _MINOR = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*
+_PROCESSORS, _MAJOR, _MINOR = 16, 75, 76  # of CUdevice_attribute
 
 
 def capabilities() -> list[int]:
@@ -31,6 +31,13 @@ def capabilities() -> list[int]:
         return 0 if library.cuDeviceGetAttribute(ctypes.byref(value), code, device) else value.value
 
     return [attribute(_MAJOR, device) * 10 + attribute(_MINOR, device) for device in range(value.value)]
+
+
+def processors(index: int) -> int:
+    """Of a GPU that `capabilities` has found."""
+    value = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDeviceGetAttribute(ctypes.byref(value), _PROCESSORS, index)
+    return value.value
 
 
 class Driver:
@@ -93,6 +100,9 @@ class Driver:
         attributes = self._api.CUfunction_attribute
         limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         self._call("cuFuncSetAttribute", function, limit, kernel.shared_bytes)
+        if kernel.shared_percent:
+            share = attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            self._call("cuFuncSetAttribute", function, share, kernel.shared_percent)
         return function
 
     def tensor_map(self, address: int, rows: int, row_bytes: int, box_rows: int) -> bytes:

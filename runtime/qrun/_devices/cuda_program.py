@@ -18,13 +18,17 @@ Counts = Mapping[str, int]
 class Program:
     def __init__(self, driver: Driver, image: Image, memory: Memory, overlap: bool = True) -> None:
         self._driver, self._plan, self._memory, self._overlap = driver, image.plan, memory, overlap
-        self._launches = image.plan.programs["text"]
         self._functions = {name: driver.load(image.kernels, kernel) for name, kernel in image.plan.kernels.items()}
-        self._conditions = sorted({condition for launch in self._launches for condition in launch.when}, key=str)
         # Each distinct argument has one cell, which all its launches point to. A step rewrites only its own.
         self._cells: dict[Argument, ctypes.Array[ctypes.c_char]] = {}
-        self._chosen: dict[tuple[bool, ...], list[tuple[Launch, ctypes.Array[ctypes.c_void_p]]]] = {}
         self._graphs: OrderedDict[tuple[int, ...], Handle | None] = OrderedDict()
+        self.use("text")
+
+    def use(self, name: str) -> None:
+        self.close()
+        self._launches = self._plan.programs[name]
+        self._conditions = sorted({condition for launch in self._launches for condition in launch.when}, key=str)
+        self._chosen: dict[tuple[bool, ...], list[tuple[Launch, ctypes.Array[ctypes.c_void_p]]]] = {}
 
     def run(self, counts: Counts, inputs: Mapping[str, int]) -> None:
         """Queue a step. Equal counts must come with equal input addresses.
@@ -90,6 +94,11 @@ class Program:
                 return struct.pack("<Q", memory.buffers[name] + value)
             case "cache":
                 return struct.pack("<Q", memory.caches[name][int(value)])
+            case "cache_map":
+                group = self._plan.caches[name]
+                rows = memory.shares.of(name) * group.page_bytes[int(value)] // group.row_bytes
+                address = memory.caches[name][int(value)]
+                return self._driver.tensor_map(address, rows, group.row_bytes, group.page_tokens)
             case "state":
                 return struct.pack("<Q", memory.states[int(value)])
             case "tensor_map":

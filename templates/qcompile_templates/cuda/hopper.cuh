@@ -4,13 +4,16 @@
 
 struct __align__(64) TensorMap { u64 opaque[16]; };
 
+// Lets the copy engine and wgmma see what this thread has stored in shared memory.
+DEVICE void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // A phase ends when enough threads have arrived and every byte announced has been copied.
 struct Barrier {
   u64 state;
 
   DEVICE void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals));
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    publish_stores();
   }
   DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
@@ -49,6 +52,12 @@ DEVICE u64 describe_box(const void* box, int step) {
   return u64(((shared_address(box) & 0x3ffff) >> 4) + step * 2) | 1ull << 16 | 64ull << 32 | 1ull << 62;
 }
 
+// Describes 16 rows of some boxes to a wgmma that sums over rows. The next 64 columns lie `box_bytes` further.
+DEVICE u64 describe_rows(const void* box, int box_bytes) {
+  return u64((shared_address(box) & 0x3ffff) >> 4) | u64(box_bytes >> 4) << 16 | 64ull << 32 | 1ull << 62;
+}
+DEVICE u64 advance(u64 description, int bytes) { return description + (bytes >> 4); }
+
 DEVICE void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING>
@@ -60,23 +69,31 @@ DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 #define SUMS_4(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
-#define FIRST_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
-                 "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define NEXT_32 "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
-                "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define WGMMA_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(box)
+#define FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define FIRST_32 FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define FIRST_64 FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
+                          "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 
-// c += a * box' for a warpgroup. Each warp gives 16 rows of `a`, laid out as for mma.
-#define DEFINE_WGMMA(type)                                                                              \
-  DEVICE void wgmma(type, float (&c)[32], const u32 (&a)[4], u64 box) {                                 \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." #type "." #type                          \
-                 " {" FIRST_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;"                                 \
-                 : SUMS_16(0), SUMS_16(16) : WGMMA_INPUTS);                                             \
-  }                                                                                                     \
-  DEVICE void wgmma(type, float (&c)[64], const u32 (&a)[4], u64 box) {                                 \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." #type "." #type                         \
-                 " {" FIRST_32 "," NEXT_32 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 0;"                     \
-                 : SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48) : WGMMA_INPUTS);                   \
+// c += a * box' for a warpgroup, or with OVER_ROWS a * box. Each warp gives 16 rows of `a`, laid out as for mma.
+#define DEFINE_WGMMA(type, columns, sums, operands, ...)                                                \
+  template <bool ADD = true, bool OVER_ROWS = false>                                                    \
+  DEVICE void wgmma(type, float (&c)[columns / 2], const u32 (&a)[4], u64 box) {                        \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." #type "." #type                \
+                 " {" sums "}, " operands ";" : __VA_ARGS__                                             \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(box), "n"(+ADD), "n"(+OVER_ROWS));   \
   }
-DEFINE_WGMMA(f16)
-DEFINE_WGMMA(bf16)
+#define DEFINE_WGMMAS(type)                                                                             \
+  DEFINE_WGMMA(type, 32, FIRST_16, "{%16,%17,%18,%19}, %20, %21, 1, 1, %22", SUMS_16(0))                \
+  DEFINE_WGMMA(type, 64, FIRST_32, "{%32,%33,%34,%35}, %36, %37, 1, 1, %38", SUMS_16(0), SUMS_16(16))   \
+  DEFINE_WGMMA(type, 128, FIRST_64, "{%64,%65,%66,%67}, %68, %69, 1, 1, %70", SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48))
+DEFINE_WGMMAS(f16)
+DEFINE_WGMMAS(bf16)
+
+// The same for 32 columns of E4M3. It keeps only about 14 bits of a sum, so callers add up short runs in float32.
+struct e4m3 {};
+template <bool ADD = true>
+DEVICE void wgmma(e4m3, float (&c)[64], const u32 (&a)[4], u64 box) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" FIRST_64 "}, {%64,%65,%66,%67}, %68, %69, 1, 1;"
+               : SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(box), "n"(+ADD));
+}

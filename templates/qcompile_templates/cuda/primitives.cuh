@@ -38,6 +38,12 @@ DEVICE void add_in_place(float* to, float value) {
 DEVICE float exchange(float value, int lane_mask) { return __shfl_xor_sync(~0u, value, lane_mask); }
 DEVICE int exchange(int value, int lane_mask) { return __shfl_xor_sync(~0u, value, lane_mask); }
 
+// One instruction. Results below 2^-126 are zero.
+DEVICE float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // (value & mask) | bits in one instruction; given two constants, the compiler would use two.
 DEVICE u32 mask_or(u32 value, u32 mask, u32 bits) {
   u32 result;
@@ -50,6 +56,13 @@ DEVICE u32 f16_from_e4m3(u32 bytes) {
   u32 pair;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(bytes)));
   return pair;
+}
+
+// The nearest finite E4M3 numbers, in the low half.
+DEVICE u32 e4m3_from(float low, float high) {
+  u16 bytes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+  return bytes;
 }
 
 // Arithmetic on a pair of 16-bit floats in one register.

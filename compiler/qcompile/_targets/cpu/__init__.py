@@ -9,18 +9,26 @@ from qcompile._errors import CompileError
 from qcompile._stages import Stage
 from qcompile._targets.cpu import attention, delta, experts, latent, projection, rowwise, sampling
 from qcompile._targets.cpu.program import Program
+from qcompile._targets.draft import Choose, first_guess, replay_pitch
 from qcompile._targets.lowered import Lowered
 from qcompile_kernels.cpu.layout import NAME
 from qcompile_kernels.cpu.library import MACHINES
+from qcompile_kernels.tuning import Card
+from qrun._devices.cpu_host import usable_cores
 
 
-def lower(stages: Sequence[Stage], machine: str | None = None) -> Lowered:
+def usual_card() -> Card:
+    """A cpu artifact is built for the machine that compiles it."""
+    return Card(platform.machine(), usable_cores())
+
+
+def lower(stages: Sequence[Stage], machine: str | None = None, choose: Choose | None = None) -> Lowered:
     """`machine` is the architecture to build for; the default is this one's."""
     machine = machine or platform.machine()
     if machine not in MACHINES:
         raise CompileError(f"The cpu target needs Linux on {' or '.join(MACHINES)}, and this machine is {machine}.")
-    program = Program(machine)
-    program.replay_pitch = experts.replay_pitch(stages)
+    program = Program(machine, choose or first_guess(usual_card()))
+    program.replay_pitch = replay_pitch(stages)
     for stage in stages:
         _add(program, stage)
         program.forget_rounding(stage.output)

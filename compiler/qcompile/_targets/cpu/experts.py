@@ -1,11 +1,10 @@
 """A mixture of experts: route, sort the choices by expert, project twice, and add up each token's results."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from qcompile._stages import Bank, Edge, ExpertsStage, Stage
+from qcompile._stages import Bank, Edge, ExpertsStage
 from qcompile._targets.cpu.program import Program, count, pitch, row_runs
 from qcompile._targets.cpu.projection import Project, operand
 from qcompile._targets.draft import NULL, step_input
@@ -29,10 +28,6 @@ class _Rows(NamedTuple):
     width: int
     times: int  # rows in each of the edge's own
     by_token: bool = False
-
-
-def replay_pitch(stages: Sequence[Stage]) -> int:
-    return sum(_router(stage).replay_bytes for stage in stages if isinstance(stage, ExpertsStage))
 
 
 def mix(program: Program, stage: ExpertsStage) -> None:
@@ -64,10 +59,6 @@ def mix(program: Program, stage: ExpertsStage) -> None:
     )
 
 
-def _router(stage: ExpertsStage) -> Router:
-    return Router(stage.count, stage.routing.chosen)
-
-
 def _choice_rows(stage: ExpertsStage, role: str, width: int) -> _Rows:
     """To kernels that know nothing of experts, these look like one long row for each token."""
     chosen = stage.routing.chosen
@@ -90,7 +81,7 @@ def _route(program: Program, stage: ExpertsStage) -> Argument:
         *(routing.groups, routing.kept_groups, routing.group_best, REPLAY_ROWS, program.replay_pitch),
         float(routing.scale),
     )
-    program.routers.append(_router(stage))
+    program.routers.append(Router(stage.count, routing.chosen))
     return choices
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from qcompile._graph import Vector
 from qcompile._matrix import Matrix
 from qcompile._stages import GATE_RUN, Edge
-from qcompile._targets.draft import NULL, Draft
+from qcompile._targets.draft import NULL, Choose, Draft
 from qcompile_kernels.activation import Activation
 from qcompile_kernels.cpu.attention import PAGE_TOKENS
 from qcompile_kernels.cpu.layout import PANEL, Layout, round_up
@@ -19,11 +19,10 @@ Parameter = Argument | int | float
 
 
 class Program(Draft):
-    def __init__(self, machine: str) -> None:
+    def __init__(self, machine: str, choose: Choose) -> None:
         self.machine = machine
-        super().__init__(PAGE_TOKENS)
+        super().__init__(PAGE_TOKENS, choose)
         self.library = Library(GATE_RUN)
-        self.replay_pitch = 0  # in bytes, for all the routers
         self.roundings: dict[Edge, tuple[int, int]] = {}  # the block and middle of an edge's fresh int8 copy
         self.rounded_blocks: set[int] = set()
         self.unrounded: set[str] = set()  # the kinds of quantized weights that have no integer dot product

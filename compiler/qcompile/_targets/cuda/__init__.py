@@ -7,6 +7,7 @@ from qcompile import _stages
 from qcompile._stages import Stage
 from qcompile._targets.cuda import attention, delta, experts, latent, projection, rowwise, sampling
 from qcompile._targets.cuda.program import Program
+from qcompile._targets.draft import Choose, replay_pitch
 from qcompile._targets.lowered import Lowered
 from qcompile_kernels.cuda.projection import DECODE_TOKENS
 
@@ -16,10 +17,12 @@ _NOTES = (
 )
 
 
-def lower(stages: Sequence[Stage], target: str = "sm90") -> Lowered:
-    program = Program(target)
+def lower(stages: Sequence[Stage], target: str = "sm90", choose: Choose | None = None) -> Lowered:
+    program = Program(target, choose)
+    program.replay_pitch = replay_pitch(stages)
     for stage in stages:
         _add(program, stage)
+        program.fresh_in_fp8.discard(stage.output)
     sampling.sample(program, stages[-1].output)
     sources = [kernel.source for kernel in program.kernels.values()]
     return Lowered("cuda", program.weights.packed, sources, program.plan, (*_NOTES, *program.notes))

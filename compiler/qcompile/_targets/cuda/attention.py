@@ -1,13 +1,13 @@
 """Launches of attention over the paged cache."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from qcompile._errors import CompileError
 from qcompile._stages import AttendStage
 from qcompile._targets.cuda.program import Program
-from qcompile._targets.draft import step_input
+from qcompile._targets.draft import Question, step_input
 from qcompile_kernels.cuda import attention
 from qrun._plan import Argument, Buffer, Condition, Extent
 
@@ -15,11 +15,7 @@ _WIDEST_WINDOW = 2**31 - 1  # no sequence is longer, and the kernels count in 32
 
 
 def attend(program: Program, stage: AttendStage) -> None:
-    if stage.head_size > attention.LARGEST_HEAD:
-        raise CompileError(
-            f"Attention heads of size {stage.head_size} are too large for {program.target}, whose limit is "
-            f"{attention.LARGEST_HEAD}. Compile with --target cpu."
-        )
+    program.require("Attention heads of size {}", stage.head_size, attention.LARGEST_HEAD)
     h = attention.Heads(
         heads=stage.heads,
         kv_heads=stage.kv_heads,
@@ -31,6 +27,8 @@ def attend(program: Program, stage: AttendStage) -> None:
         sinks=stage.sinks is not None,
         gated=stage.gated,
     )
+    shares = program.choose(Question(attention.Splitting(h), 1), None if stage.window else stage)
+    h = replace(h, tuned_shares=shares)
     cache = program.cache(h.page_bytes, h.dtype, stage.window)
     queries = program.buffer(f"queries.{h.heads}x{h.padded}", Buffer(h.heads * h.padded * 2, "tokens"))
     partials = program.buffer(f"partials.{h.shares}x{h.partial_bytes}", Buffer(h.partial_bytes, h.shares))
@@ -39,7 +37,7 @@ def attend(program: Program, stage: AttendStage) -> None:
 
     scale = Argument("float", value=h.score_scale(stage.scale))
     tables = [step_input(f"{group}page_starts"), step_input(f"{group}pages")]
-    context = [step_input("lengths"), *tables, queries, cache, scale]
+    context = [step_input("lengths"), *tables, queries]
     options = [program.edge(stage.source)] if stage.gated else []
     if stage.sinks is not None:
         options.append(program.vector("sinks", stage.sinks * np.float32(math.log2(math.e))))
@@ -48,12 +46,17 @@ def attend(program: Program, stage: AttendStage) -> None:
     split, whole = Condition("short_tokens", 1, h.shares // 2), Condition("short_tokens", h.shares // 2 + 1)
     for to in program.operands(stage.output):
         results = [partials, to.buffer, to.lane_order, *options]
-        program.launch(attention.attend(h), [*short, *context, *results], [each_token, *heads], to.when, whole)
-        program.launch(attention.attend(h), [*short, *context, *results], [Extent(h.shares), *heads], to.when, split)
+        arguments = [*short, *context, cache, scale, *results]
+        program.launch(attention.attend(h), arguments, [each_token, *heads], to.when, whole)
+        program.launch(attention.attend(h), arguments, [Extent(h.shares), *heads], to.when, split)
         arguments = [*short, step_input("lengths"), *results]
         program.launch(attention.merge(h), arguments, [each_token, Extent(h.heads)], to.when, split)
-    arguments = [step_input("tiles"), *context, program.edge(stage.output), *options]
-    program.launch(attention.flash(h), arguments, [Extent(h.heads), Extent(by="tiles")], Condition("tiles", 1))
+    if attention.fits_ring(h):
+        flash, cache = attention.flash_ring(h), program.cache_map(cache, 2 * h.padded)
+    else:
+        flash = attention.flash(h)
+    arguments = [step_input("tiles"), *context, cache, scale, program.edge(stage.output), *options]
+    program.launch(flash, arguments, [Extent(h.heads), Extent(by="tiles")], Condition("tiles", 1))
 
 
 def _rope(

@@ -1,6 +1,5 @@
 """Launches of Gated DeltaNet."""
 
-from qcompile._errors import CompileError
 from qcompile._stages import DeltaStage
 from qcompile._targets.cuda.program import Program
 from qcompile._targets.draft import step_input
@@ -18,7 +17,7 @@ def recur(program: Program, stage: DeltaStage) -> None:
     rule, dtype = stage.rule, stage.output.dtype
     taps = rule.convolution.shape[1]
     s = delta.Shape(rule.key_heads, rule.value_heads, rule.key_size, rule.value_size, taps, rule.tiled)
-    _check(s, program.target)
+    _check(program, s)
     program.notes[_NOTE.format(DECODE_TOKENS)] = None
     seats = Argument("state", value=len(program.state_bytes))
     program.state_bytes.append(s.seat_bytes)
@@ -47,14 +46,7 @@ def recur(program: Program, stage: DeltaStage) -> None:
     program.launch(delta.finish(s, dtype), arguments, [heads, each_chunk], when)
 
 
-def _check(s: delta.Shape, target: str) -> None:
-    for what, size, limit in (
-        ("key heads of size {}", s.key_size, delta.LARGEST_HEAD),
-        ("value heads of size {}", s.value_size, delta.LARGEST_HEAD),
-        ("convolutions of {} taps", s.taps, delta.MOST_TAPS),
-    ):
-        if size > limit:
-            raise CompileError(
-                f"Gated DeltaNet {what.format(size)} are too large for {target}, whose limit is {limit}. "
-                "Compile with --target cpu."
-            )
+def _check(program: Program, s: delta.Shape) -> None:
+    program.require("Gated DeltaNet key heads of size {}", s.key_size, delta.LARGEST_HEAD)
+    program.require("Gated DeltaNet value heads of size {}", s.value_size, delta.LARGEST_HEAD)
+    program.require("Gated DeltaNet convolutions of {} taps", s.taps, delta.MOST_TAPS)

@@ -1,15 +1,15 @@
 """Launches of a mixture of experts: routing, and then one of three paths by the size of the step."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 import numpy as np
 
-from qcompile._errors import CompileError
 from qcompile._stages import Bank, Edge, ExpertsStage
 from qcompile._targets.cuda.program import Operand, Program
-from qcompile._targets.draft import NULL, step_input
+from qcompile._targets.draft import NULL, Question, ranges, step_input
 from qcompile_kernels.cuda import banks, routing, rowwise
-from qcompile_kernels.cuda.banks import BankShape
+from qcompile_kernels.cuda.banks import BankShape, Path
 from qcompile_kernels.cuda.layout import pitch
 from qcompile_kernels.cuda.projection import Projection
 from qcompile_kernels.encoding import STORAGE, Float
@@ -17,22 +17,21 @@ from qrun._plan import REPLAY, REPLAY_ROWS, REPLAYING, Argument, Buffer, Conditi
 
 
 def mix(program: Program, stage: ExpertsStage) -> None:
-    experts, chosen = stage.count, stage.routing.chosen
-    if experts > routing.MOST_EXPERTS or chosen > routing.MOST_CHOSEN:
-        raise CompileError(
-            f"A router that chooses {chosen} of {experts} experts is too large for {program.target}, whose limit is "
-            f"{routing.MOST_CHOSEN} of {routing.MOST_EXPERTS}. Compile with --target cpu."
-        )
+    program.require("Routers of {} experts", stage.count, routing.MOST_EXPERTS)
+    program.require("Routers that choose {} experts", stage.routing.chosen, routing.MOST_CHOSEN)
     assert stage.source.rows == "tokens"
-    choices = _route(program, stage)
-    every = (*stage.first, *stage.down)
-    usual = len(every) == 2 and all(bank.orders is None for bank in every)
-    direct, few = banks.direct_tokens(experts, chosen) if usual else 0, banks.gemv_tokens(experts, chosen)
-    if direct:
-        _direct(program, stage, choices, direct)
-    _Sorted(program, stage, choices, Condition("tokens", direct + 1, few)).launch()
-    _Sorted(program, stage, choices, Condition("tokens", few + 1)).launch()
-    program.notes[f"Experts multiply their exact codes in steps of up to {few} tokens."] = None
+    choices, every = _route(program, stage), (*stage.first, *stage.down)
+    shapes = [_shape(stage, bank, stage.source, stage.inner) for bank in stage.first]
+    shapes += [_shape(stage, bank, stage.inner, stage.output) for bank in stage.down]
+    problem = banks.Mixing(stage.count, tuple(shapes), len(every) == 2 and all(bank.orders is None for bank in every))
+    paths = [(tokens, program.choose(Question(problem, tokens), stage)) for tokens in banks.BUCKETS]
+    for when, path in ranges("tokens", [*paths, (0, banks.GEMM)]):
+        if path.kind == "direct":
+            _direct(program, stage, choices, when, path)
+        else:
+            _Sorted(program, stage, choices, when, path).launch()
+    exact = max(tokens for tokens, _ in takewhile(lambda pair: pair[1] != banks.GEMM, paths))
+    program.notes[f"Experts multiply their exact codes in steps of up to {exact} tokens."] = None
 
 
 def _route(program: Program, stage: ExpertsStage) -> Argument:
@@ -42,24 +41,20 @@ def _route(program: Program, stage: ExpertsStage) -> Argument:
     )
     start = sum(router.replay_bytes for router in program.routers)
     program.routers.append(Router(stage.count, r.chosen))
-    row_bytes = start + program.routers[-1].replay_bytes
+    row_bytes = program.replay_pitch
     choices = program.buffer(f"choices.{r.chosen}", Buffer(routing.CHOICE_BYTES, "tokens", r.chosen))
     replay = [program.buffer(REPLAYING, Buffer(4, 1)), program.buffer(REPLAY, Buffer(row_bytes, REPLAY_ROWS))]
     constants = [NULL if r.bias is None else program.vector("bias", r.bias), Argument("float", value=r.scale)]
     arguments = [*constants, step_input("positions"), program.edge(stage.logits), choices]
     arguments += [replay[0], replay[1]._replace(value=start), _int(row_bytes // 4)]
-    # A row of the replay buffer grows with each router, so the earlier ones get its new length.
-    for index, launch in enumerate(program.launches):
-        if replay[0] in launch.arguments:
-            program.launches[index] = launch._replace(arguments=(*launch.arguments[:-1], arguments[-1]))
     program.launch(routing.route(rule, pitch(stage.logits.width), REPLAY_ROWS), arguments, [Extent(by="tokens")])
     return choices
 
 
-def _direct(program: Program, stage: ExpertsStage, choices: Argument, most: int) -> None:
-    (first,), (down,), chosen, when = stage.first, stage.down, stage.routing.chosen, Condition("tokens", 1, most)
-    inner = _pair_rows(program, "inner", stage.inner.width, stage.inner.dtype, chosen, most)
-    kernel, blocks = banks.gemv(_shape(stage, first, stage.source, stage.inner), direct=True)
+def _direct(program: Program, stage: ExpertsStage, choices: Argument, when: Condition, path: Path) -> None:
+    (first,), (down,), chosen = stage.first, stage.down, stage.routing.chosen
+    inner = _pair_rows(program, "inner", stage.inner.width, stage.inner.dtype, chosen, when.high)
+    kernel, blocks = banks.gemv(_shape(stage, first, stage.source, stage.inner), path)
     arguments = [*_constants(program, first), NULL, choices, program.edge(stage.source, decode=True), inner]
     program.launch(kernel, arguments, [Extent(chosen, "tokens"), Extent(blocks)], when)
 
@@ -69,21 +64,20 @@ def _direct(program: Program, stage: ExpertsStage, choices: Argument, most: int)
 
 
 class _Sorted:
-    """The path over sorted pairs. Steps with an upper limit take gemv and lane order, and the others gemm."""
+    """The path over sorted pairs. Only gemv reads rows in lane order."""
 
-    def __init__(self, program: Program, stage: ExpertsStage, choices: Argument, when: Condition) -> None:
-        self.program, self.stage, self.choices, self.when = program, stage, choices, when
+    def __init__(self, program: Program, stage: ExpertsStage, choices: Argument, when: Condition, path: Path) -> None:
+        self.program, self.stage, self.choices, self.when, self.path = program, stage, choices, when, path
+        self.few = path.kind == "gemv"
         self.chosen = chosen = stage.routing.chosen
-        self.run_rows = banks.GEMV_RUN if when.high else banks.GEMM_RUN
-        self.lane_order, self.pairs = _int(when.high is not None), Extent(chosen, "tokens")
+        self.run_rows = banks.GEMV_RUN if self.few else banks.GEMM_RUN
+        self.lane_order, self.pairs = _int(self.few), Extent(chosen, "tokens")
         self.places = program.buffer(f"places.{chosen}", Buffer(4, "tokens", chosen))
         runs = Buffer(routing.RUN_BYTES, "tokens", chosen, stage.count)
         self.runs = program.buffer(f"runs.{chosen}of{stage.count}", runs)
 
     def launch(self) -> None:
         program, stage, when = self.program, self.stage, self.when
-        if not _narrowed(when, 1, None):
-            return
         arguments = [self.choices, self.places, self.runs, _int(self.run_rows), Argument("count", "tokens")]
         program.launch(routing.sort(stage.count, self.chosen), arguments, [Extent()], when)
 
@@ -109,7 +103,7 @@ class _Sorted:
         program.launch(kernel, arguments, [Extent(by="tokens"), Extent(blocks)], when)
 
     def _rows(self, role: str, edge: Edge) -> Argument:
-        most = None if edge.dtype == "f32" else self.when.high
+        most = self.when.high if self.few and edge.dtype != "f32" else None
         return _pair_rows(self.program, role, edge.width, edge.dtype, self.chosen, most)
 
     def _members(self, bank: Bank) -> Argument:
@@ -133,8 +127,8 @@ class _Sorted:
     def _multiply(self, bank: Bank, source: Edge, read: Argument, output: Edge, written: Argument) -> None:
         shape, experts = _shape(self.stage, bank, source, output), self.stage.count
         tables = [*_constants(self.program, bank), self._members(bank), self.runs]
-        if self.when.high:
-            (kernel, blocks), reads = banks.gemv(shape, direct=False), [read]
+        if self.few:
+            (kernel, blocks), reads = banks.gemv(shape, self.path), [read]
         else:
             kernel, blocks = banks.gemm(shape)
             reads = [Argument("tensor_map", read.name, rows) for rows in (self.run_rows // 2, self.run_rows)]
@@ -144,7 +138,7 @@ class _Sorted:
         bounds = (self.pairs, 1, sparse), (Extent(self.chosen, "tokens", self.run_rows, experts), sparse + 1, None)
         for runs, low, high in bounds:
             if when := _narrowed(self.when, low, high):
-                grid = [runs, Extent(blocks)] if self.when.high else [Extent(blocks), runs]
+                grid = [runs, Extent(blocks)] if self.few else [Extent(blocks), runs]
                 self.program.launch(kernel, arguments, grid, when)
 
 

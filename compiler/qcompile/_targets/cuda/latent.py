@@ -3,7 +3,6 @@
 import math
 from functools import partial
 
-from qcompile._errors import CompileError
 from qcompile._graph import Latent
 from qcompile._matrix import Matrix
 from qcompile._stages import LatentStage
@@ -19,7 +18,7 @@ _PLAIN_ORDER = Argument("int", value=0)
 
 def attend(program: Program, stage: LatentStage) -> None:
     latent, dtypes = stage.latent, (stage.cache_dtype, stage.output.dtype)
-    _check_sizes(latent, program.target)
+    _check_sizes(program, latent)
     shape = Latents(latent.heads, latent.rank, latent.plain, latent.turned, latent.value_size, *dtypes)
     key_up = _matrix(program, shape, latent.key_up, shape.padded_rank, shape.padded_plain)
     value_up = _matrix(program, shape, latent.value_up, shape.padded_value, shape.padded_rank)
@@ -79,14 +78,7 @@ def _matrix(program: Program, shape: Latents, matrix: Matrix, padded_rows: int, 
     return program.weights.matrix(matrix, shape.heads * padded_rows * padded_columns * 2, rows, pack)
 
 
-def _check_sizes(latent: Latent, target: str) -> None:
-    for part, size, limit in (
-        ("Latents", latent.rank, kernels.LARGEST_RANK),
-        ("Unturned parts of queries", latent.plain, kernels.LARGEST_PLAIN),
-        ("Turned parts of queries", latent.turned, kernels.LARGEST_TURNED),
-    ):
-        if size > limit:
-            raise CompileError(
-                f"{part} of size {size} are too large for latent attention on {target}, whose limit is {limit}. "
-                "Compile with --target cpu."
-            )
+def _check_sizes(program: Program, latent: Latent) -> None:
+    program.require("Latents of size {}", latent.rank, kernels.LARGEST_RANK)
+    program.require("Unturned parts of latent queries of size {}", latent.plain, kernels.LARGEST_PLAIN)
+    program.require("Turned parts of latent queries of size {}", latent.turned, kernels.LARGEST_TURNED)

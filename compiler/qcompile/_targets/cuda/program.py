@@ -5,20 +5,31 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qcompile._errors import CompileError
 from qcompile._graph import Vector
 from qcompile._matrix import Matrix
 from qcompile._stages import (
     Edge,
     Scaling,
 )
-from qcompile._targets.draft import NULL, Draft
+from qcompile._targets.draft import NULL, Choose, Draft, first_guess
 from qcompile_kernels.cuda import attention
 from qcompile_kernels.cuda.kernel import Unbuilt
 from qcompile_kernels.cuda.layout import STRIP_ROWS, Layout, pitch
 from qcompile_kernels.cuda.projection import DECODE_TOKENS
 from qcompile_kernels.encoding import STORAGE
 from qcompile_kernels.source import Binary
+from qcompile_kernels.tuning import Card
 from qrun._plan import Argument, Buffer, Condition, Extent, Kernel, Launch, Plan
+
+# A busy processor cannot change how it divides its L1, and one token's kernels overlap without a pause. So all of them
+# ask for the room that the two kernels of experts need to run side by side.
+_MIXTURE_SHARED_PERCENT = 72
+
+
+def usual_card(target: str) -> Card:
+    """An H100 SXM or an H200."""
+    return Card(target, 132)
 
 
 @dataclass(frozen=True)
@@ -31,15 +42,25 @@ class Operand:
 
 
 class Program(Draft):
-    def __init__(self, target: str) -> None:
+    def __init__(self, target: str, choose: Choose | None = None) -> None:
         self.target = target
-        super().__init__(attention.PAGE_TOKENS)
+        super().__init__(attention.PAGE_TOKENS, choose or first_guess(usual_card(target)))
         self.kernels: dict[str, Unbuilt] = {}
         self.buffer("sampled", Buffer(4, "outputs"))
         self.notes: dict[str, None] = {}  # for the report, each once
+        self.fresh_in_fp8: set[Edge] = set()
+
+    def require(self, what: str, size: int, limit: int) -> None:
+        """`what` has a place for the size."""
+        if size > limit:
+            raise CompileError(
+                f"{what.format(size)} are too large for {self.target}, whose limit is {limit}. "
+                "Compile with --target cpu."
+            )
 
     def plan(self, binaries: Mapping[str, Binary]) -> Plan:
         facts = {name: binaries[kernel.source.file].facts for name, kernel in self.kernels.items()}
+        for_one = {launch.kernel for launch in self.launches if all(when.low == 1 for when in launch.when)}
         kernels = {
             name: Kernel(
                 file=kernel.source.file,
@@ -47,6 +68,7 @@ class Program(Draft):
                 threads=kernel.threads,
                 shared_bytes=facts[name].get("shared_bytes", kernel.shared_bytes),
                 overlaps=kernel.source.toolchain == "nvrtc",
+                shared_percent=_MIXTURE_SHARED_PERCENT if self.routers and name in for_one else 0,
             )
             for name, kernel in self.kernels.items()
         }
@@ -77,6 +99,12 @@ class Program(Draft):
     def buffer(self, name: str, buffer: Buffer) -> Argument:
         self.buffers[name] = buffer
         return Argument("buffer", name)
+
+    def cache_map(self, cache: Argument, row_bytes: int) -> Argument:
+        group = self.caches[cache.name]
+        assert group.row_bytes in (0, row_bytes)
+        self.caches[cache.name] = group._replace(row_bytes=row_bytes)
+        return cache._replace(kind="cache_map")
 
     def edge(self, edge: Edge, decode: bool = False) -> Argument:
         """Each column order has its own buffer, so that padding is never written and stays zero."""
