@@ -14,12 +14,17 @@ _LARGEST = 1e30  # a barred logit is the lowest float32, and must stay out of re
 
 
 class Tallies:
-    """Lends the device's rows of "tallies". The one unused for longest is taken away, so none is ever handed back."""
+    """Lends the device's rows of "tallies".
+
+    Rows go out in this order: the last one handed back, so that a CPU touches no more memory than the load needs; one
+    never used; the one unused for longest, which is taken from its owner.
+    """
 
     def __init__(self, limits: Limits, vocabulary: int) -> None:
         self.vocabulary = vocabulary
         self._count = min(limits.sequences, limits.outputs)  # enough for any one step
         self._rows: OrderedDict[object, int] = OrderedDict()
+        self._released: list[int] = []
 
     def sampler(self, request: Request) -> "Sampler | None":
         """None if temperature, top-p and top-k are all that the request needs."""
@@ -32,8 +37,17 @@ class Tallies:
         if owner in rows:
             rows.move_to_end(owner)
             return rows[owner], True
-        row = rows[owner] = len(rows) if len(rows) < self._count else rows.popitem(last=False)[1]
+        if self._released:
+            row = self._released.pop()
+        else:
+            row = len(rows) if len(rows) < self._count else rows.popitem(last=False)[1]
+        rows[owner] = row
         return row, False
+
+    def release(self, owner: object) -> None:
+        """A step in flight may still use the row: the next owner's recount runs after it."""
+        if owner in self._rows:
+            self._released.append(self._rows.pop(owner))
 
 
 class Sampler:
@@ -59,6 +73,9 @@ class Sampler:
         self._may_stop_at = self._prompt_length + request.min_tokens if self.stop_ids else 0
         self._tallies, self._key = tallies, object()  # a row must not keep its owner alive
         self._counted = 0  # how many of the sequence's tokens its row holds
+
+    def release(self) -> None:
+        self._tallies.release(self._key)
 
     def choose(self, choices: Choices, tokens: list[int], length: int, last: int, mask: Words | None) -> None:
         """Add the record for the token that follows `length` others. `last` is the last of those, as in Step.tokens."""

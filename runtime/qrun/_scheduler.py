@@ -344,5 +344,7 @@ class Scheduler:
 
     def _end(self, sequence: Sequence) -> None:
         self._withdraw(sequence)
+        if sequence.sampler:
+            sequence.sampler.release()
         sequence.ended = True
         del self._sequences[sequence.key]
