@@ -31,6 +31,15 @@ class Identity(NamedTuple):
     access: Access
 
 
+class HttpServer(web.Server):
+    def connection_lost(self, handler: web.RequestHandler, exc: BaseException | None = None) -> None:
+        # asyncio leaves a closed transport in a cycle with its own method. Old ones would pile up until a full
+        # collection, which is minutes away even under load.
+        if hasattr(transport := handler.transport, "_read_ready_cb"):
+            transport._read_ready_cb = None
+        super().connection_lost(handler, exc)
+
+
 async def serve_until_stopped(listener: socket.socket, worker: Worker, codec: Codec, identity: Identity) -> None:
     loop, changed, signals = asyncio.get_running_loop(), asyncio.Event(), set[int]()
 
@@ -53,7 +62,7 @@ async def serve_until_stopped(listener: socket.socket, worker: Worker, codec: Co
         model = Model(identity.name, identity.name_required, codec, engine.context, engine.vocabulary)
         routes = Routes(link, model, identity.access, engine.sequences)
         log.addFilter(_without_clients_tracebacks)
-        server = web.Server(routes.handle, handler_cancellation=True, access_log=None, logger=log)
+        server = HttpServer(routes.handle, handler_cancellation=True, access_log=None, logger=log)
         runner = web.ServerRunner(server, shutdown_timeout=1)
         await runner.setup()
         await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
