@@ -2,19 +2,25 @@
 
 import asyncio
 import gc
+import logging
 import socket
+import tracemalloc
 import weakref
+from collections.abc import Callable
 
 import pytest
 from aiohttp import web
 
 from qrun._request import Request, Sampling
-from qrun._server.lifetime import HttpServer
+from qrun._server.connections import HttpServer
+from qrun._server.link import EngineLink
+from qrun._server.wire import Ready, frame
 from qrun._step import Limits
 from support.fake_device import fake_runner
 from support.loads import both_modes
 
 LIMITS = Limits(tokens=64, outputs=64, sequences=16, context=64)
+GET = b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
 
 def penalized(first: int, max_tokens: int) -> Request:
@@ -48,10 +54,10 @@ def test_a_closed_connection_is_freed_without_the_collector(answered: bool) -> N
                 await asyncio.Event().wait()
             return web.Response()
 
-        server, (ours, theirs) = HttpServer(handle, handler_cancellation=True), socket.socketpair()
+        server, (ours, theirs) = HttpServer(handle, logging.getLogger()), socket.socketpair()
         transport = weakref.ref((await asyncio.get_running_loop().connect_accepted_socket(server, theirs))[0])
         with ours:
-            ours.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            ours.sendall(GET)
             await arrived.wait()
         for _ in range(50):
             await asyncio.sleep(0)
@@ -62,3 +68,38 @@ def test_a_closed_connection_is_freed_without_the_collector(answered: bool) -> N
         assert asyncio.run(hang_up())
     finally:
         gc.enable()
+
+
+def http_server(arrived: asyncio.Event) -> tuple[Callable[[], asyncio.BaseProtocol], bytes]:
+    async def handle(_: web.BaseRequest) -> web.Response:
+        arrived.set()
+        return web.Response()
+
+    return HttpServer(handle, logging.getLogger()), GET
+
+
+def engine_link(arrived: asyncio.Event) -> tuple[Callable[[], asyncio.BaseProtocol], bytes]:
+    return lambda: EngineLink(arrived.set), frame(Ready("", "", 1, 1, 1, ""))
+
+
+@pytest.mark.parametrize("receiver", [http_server, engine_link])
+def test_a_small_read_makes_no_large_allocation(
+    receiver: Callable[[asyncio.Event], tuple[Callable[[], asyncio.BaseProtocol], bytes]],
+) -> None:
+    """One that is then shrunk fragments glibc's heap."""
+
+    async def peak() -> int:
+        arrived, (ours, theirs) = asyncio.Event(), socket.socketpair()
+        protocol, message = receiver(arrived)
+        transport, _ = await asyncio.get_running_loop().connect_accepted_socket(protocol, theirs)
+        tracemalloc.start()
+        try:
+            ours.sendall(message)
+            await arrived.wait()
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+            transport.abort()
+            ours.close()
+
+    assert asyncio.run(peak()) < 128 << 10

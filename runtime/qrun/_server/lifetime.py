@@ -15,6 +15,7 @@ from aiohttp.http import HttpProcessingError
 from qrun._errors import RunError
 from qrun._server.access import Access
 from qrun._server.calls import Model
+from qrun._server.connections import HttpServer
 from qrun._server.errors import ApiError
 from qrun._server.link import EngineLink
 from qrun._server.routes import SHUTTING_DOWN, Routes, log
@@ -29,15 +30,6 @@ class Identity(NamedTuple):
     name: str
     name_required: bool
     access: Access
-
-
-class HttpServer(web.Server):
-    def connection_lost(self, handler: web.RequestHandler, exc: BaseException | None = None) -> None:
-        # asyncio leaves a closed transport in a cycle with its own method. Old ones would pile up until a full
-        # collection, which is minutes away even under load.
-        if hasattr(transport := handler.transport, "_read_ready_cb"):
-            transport._read_ready_cb = None
-        super().connection_lost(handler, exc)
 
 
 async def serve_until_stopped(listener: socket.socket, worker: Worker, codec: Codec, identity: Identity) -> None:
@@ -62,8 +54,7 @@ async def serve_until_stopped(listener: socket.socket, worker: Worker, codec: Co
         model = Model(identity.name, identity.name_required, codec, engine.context, engine.vocabulary)
         routes = Routes(link, model, identity.access, engine.sequences)
         log.addFilter(_without_clients_tracebacks)
-        server = HttpServer(routes.handle, handler_cancellation=True, access_log=None, logger=log)
-        runner = web.ServerRunner(server, shutdown_timeout=1)
+        runner = web.ServerRunner(HttpServer(routes.handle, log), shutdown_timeout=1)
         await runner.setup()
         await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
         gc.freeze()

@@ -9,6 +9,7 @@ from typing import cast
 
 from qrun._notes import NO_TOKEN, Notes, Prefill, Stats
 from qrun._request import Finish, Logprobs, Request
+from qrun._server.connections import read_buffer
 from qrun._server.errors import ApiError
 from qrun._server.metrics import Metrics, Timeline
 from qrun._server.wire import Add, Cancel, Failed, Inbox, Message, Pause, Progress, Ready, frame
@@ -63,7 +64,7 @@ class Job:
         return events
 
 
-class EngineLink(asyncio.Protocol):
+class EngineLink(asyncio.BufferedProtocol):
     def __init__(self, changed: Callable[[], None]) -> None:
         """`changed` is called when the engine becomes ready or is lost."""
         self.ready: Ready | None = None
@@ -72,6 +73,7 @@ class EngineLink(asyncio.Protocol):
         self.stats = Stats(0, 0, 0, 0, 0, 0.0, {})
         self.metrics = Metrics()
         self._changed = changed
+        self._buffer = read_buffer()
         self._inbox = Inbox()
         self._keys = count()
         self._live: dict[int, tuple[Job, int, Timeline]] = {}
@@ -111,8 +113,11 @@ class EngineLink(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
 
-    def data_received(self, data: bytes) -> None:
-        for message in self._inbox.feed(data):
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        for message in self._inbox.feed(self._buffer[:nbytes]):
             if isinstance(message, Progress):
                 self._deliver(message)
             elif isinstance(message, Ready):

@@ -61,7 +61,7 @@ class Inbox:
     def __init__(self) -> None:
         self._data = bytearray()
 
-    def feed(self, received: bytes) -> Iterator[Message]:
+    def feed(self, received: bytes | memoryview) -> Iterator[Message]:
         """The messages that these bytes complete."""
         data = self._data
         data += received

@@ -104,6 +104,7 @@ def run(runner: Runner, guides: GuideMaker, connection: socket.socket) -> None:
     description, sequences = runner.device.description, runner.limits.sequences
     ready = Ready(description, runner.target, runner.vocabulary, runner.context, sequences, runner.cache.describe())
     connection.sendall(desk.report([]) + frame(ready))
+    buffer = memoryview(bytearray(READ_SIZE))  # recv would allocate and shrink one each time, fragmenting the heap
     incoming = select.poll()
     incoming.register(connection, select.POLLIN)
     while True:
@@ -120,8 +121,8 @@ def run(runner: Runner, guides: GuideMaker, connection: socket.socket) -> None:
             if report := desk.report(runner.advance()):
                 connection.sendall(report)
             continue
-        if not (received := connection.recv(READ_SIZE)):
+        if not (received := connection.recv_into(buffer)):
             runner.drop_all()
             return
-        for message in inbox.feed(received):
+        for message in inbox.feed(buffer[:received]):
             desk.receive(message)
