@@ -105,8 +105,9 @@ def parameters(config: Settings) -> dict[str, Any]:
 def merged(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
     """A section that names a type replaces the old scaling. Any other adjusts it."""
     changes = dict(new)
-    if isinstance(changes.get(GLOBAL), dict):
-        changes = {LOCAL: {}} | changes.pop(GLOBAL) | changes
+    if isinstance(changes.get(GLOBAL), dict):  # it outranks the defaults that transformers may have saved beside it
+        own = changes.pop(GLOBAL)
+        changes = {LOCAL: {}} | _replaced(changes, own)
     if isinstance(changes.get(LOCAL), dict) and isinstance(before := old.get(LOCAL, {}), dict):
         changes[LOCAL] = _replaced(before, changes[LOCAL])
     return _replaced(old, changes)
