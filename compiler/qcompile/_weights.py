@@ -22,7 +22,7 @@ DRAFTS = "drafts further tokens, which only speculative decoding needs"
 HARMLESS = {
     r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)": "rope frequencies are computed from the config",
     **_formats.CALIBRATION,
-    wrappers.OTHER_SENSES: "for images or sound, which are not taken",
+    wrappers.OTHER_SENSES: wrappers.UNSEEN,
     wrappers.DRAFTING: DRAFTS,
     r"v_head\.summary\.(weight|bias)": "a value head, which only training needs",
 }

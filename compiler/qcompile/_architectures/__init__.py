@@ -38,7 +38,10 @@ def find(config: Settings) -> Architecture:
     # A language model that was saved out of its wrapper may keep the wrapper's class, or have a type of its own.
     plain = [name.replace("forconditionalgeneration", "forcausallm") for name in plain]
     for known in architectures():
-        type_fits, class_fits = model_type.removesuffix("_text") == known.MODEL_TYPE, known.CLASS.lower() in plain
+        # transformers changes a Mistral's type to ministral as it reads the config, and leaves the class.
+        alike = [other for other in architectures() if other.describe is known.describe] if model_type else [known]
+        type_fits = model_type.removesuffix("_text") == known.MODEL_TYPE
+        class_fits = any(other.CLASS.lower() in plain for other in alike)
         if (type_fits and (class_fits or not classes)) or (class_fits and not model_type):
             return known
     listed = ", ".join(known.MODEL_TYPE for known in architectures()) + ", each with its ForCausalLM class"

@@ -25,6 +25,7 @@ DEFAULT_TEXT_TYPES = {"llava": "llama", "llava_next": "llama", "idefics3": "llam
 DEFAULT_TEXT_TYPES |= {"mistral3": "mistral", "gemma3": "gemma3", "qwen3_5": "qwen3_5", "qwen3_5_moe": "qwen3_5_moe"}
 NOT_CAUSAL = ("paligemma",)  # the wrapper lets a prompt's tokens see those after them
 DRAFTING = r"((language_)?model\.)*mtp(_layers)?\..*"
+UNSEEN = "for images or sound, which are not taken"
 OTHER_SENSES = (
     r"((language_)?model\.)*(visual|vision_(tower|model|encoder|resampler)|audio_tower"
     r"|(multi_modal|mm)_projector|connector|mlp1|image_newline)(\..*)?"
@@ -36,7 +37,7 @@ def unwrap(config: Settings) -> Settings:
     outer, classes = config.text("model_type", ""), config.items("architectures", str, [])
     section = next((name for name in SECTIONS if name in config), None)
     flat = outer.removesuffix("_text") in THREE_AXES
-    if not flat and (section is None or "num_hidden_layers" in config):
+    if not flat and (section is None or _is_plain(config, section)):
         return config
     if outer in NOT_CAUSAL:
         raise config.unsupported(f"{outer}, which attends over its prompt in both directions,", "causal attention")
@@ -86,6 +87,12 @@ def usual_names(names: Collection[str], where: str) -> dict[str, str]:
             taken.add(usual)
             unique[name] = usual
     return unique
+
+
+def _is_plain(config: Settings, section: str) -> bool:
+    """Whether the section is a leftover. A wrapper's class reads only the section, whatever sizes stand beside it."""
+    is_wrapper = config.text("model_type", "") in DEFAULT_TEXT_TYPES
+    return "num_hidden_layers" in config and not (is_wrapper and "num_hidden_layers" in config.section(section))
 
 
 def _one_axis(config: Settings) -> dict[str, Any]:
