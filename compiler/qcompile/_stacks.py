@@ -11,13 +11,16 @@ from qcompile._containers import views
 from qcompile._containers.tensor import FLOATS, MAX_TENSORS, Tensor
 
 _LAYER = r"(?P<layer>model\.layers\.\d+)"
-_ROUTER = re.compile(rf"{_LAYER}\.(block_sparse_moe\.gate|mlp\.router)\.(?P<part>.*)")
+_ROUTER = re.compile(rf"{_LAYER}\.(block_sparse_moe\.gate|mlp\.router(\.linear)?)\.(?P<part>.*)")
+# Unsloth's gpt-oss has a list of modules for each projection.
+_LISTED = re.compile(rf"{_LAYER}\.mlp\.experts\.(?P<matrix>(gate_up|down)_proj)s\.(?P<index>\d+)\.(?P<part>.*)")
 _MIXTRAL = re.compile(rf"{_LAYER}\.(block_sparse_moe|mlp)\.experts\.(?P<index>\d+)\.(?P<matrix>w[123])\.(?P<part>.*)")
 _MIXTRAL_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 # MLX stacks each tensor of a module. transformers and gpt-oss have no module, and mark the parts with suffixes.
+# Some fine-tunes of gpt-oss were saved with a spare _blocks before those.
 _STACK = re.compile(
     rf"{_LAYER}\.(block_sparse_moe|mlp)\.(switch_mlp|experts)\.(?P<matrix>(gate|up|gate_up|down)_proj)"
-    r"(\.(?P<part>\w+)|_(?P<suffix>bias|blocks|scales|scale_inv|activation_scale))?"
+    r"(\.(?P<part>\w+)|(_blocks)?_(?P<suffix>bias|blocks|scales|scale_inv|activation_scale))?"
 )
 _PER_HEAD = re.compile(rf"{_LAYER}\.self_attn\.(?P<matrix>embed_q|unembed_out)\.(?P<part>\w+)")  # MLX's kv_b_proj
 _PER_HEAD_NAMES = {"embed_q": "k_b_proj", "unembed_out": "v_b_proj"}
@@ -32,6 +35,8 @@ def usual_tensors(name: str, tensor: Tensor, names: Collection[str]) -> Iterator
         yield f"{match['layer']}.mlp.gate.{match['part']}", tensor
     elif match := _MIXTRAL.fullmatch(name):
         yield f"{match['layer']}.mlp.experts.{match['index']}.{_MIXTRAL_NAMES[match['matrix']]}.{match['part']}", tensor
+    elif match := _LISTED.fullmatch(name):
+        yield f"{match['layer']}.mlp.experts.{match['index']}.{match['matrix']}.{match['part']}", tensor
     elif (match := _PER_HEAD.fullmatch(name)) and len(tensor.shape) == 3:
         heads, rows, columns = tensor.shape
         flat = replace(tensor, shape=(heads * rows, columns))
