@@ -51,6 +51,7 @@ OTHER_KEYS = re.compile(
     r"|nextn_predict_layers"  # read with the layers
     r"|attention\.value_length|vocab_size_unpadded"  # the tensors and the token types show these
     r"|pooling_type|classifier\.\w+|embedding_length_out"  # for embeddings and ranking, not for the logits
+    r"|(vision|mm)\..*"  # for images
     # Converters copied these from configs, and neither the model's class nor llama.cpp reads them.
     r"|attention\.layer_norm_epsilon|tensor_data_layout|use_parallel_residual"
 )

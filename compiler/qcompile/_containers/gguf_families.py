@@ -163,7 +163,8 @@ FAMILIES = {
     ),
     "gemma3": Family(
         _GEMMA | {"model_type": "gemma3_text", "rope_local_base_freq": 10000},
-        {LOCAL_BASE: "rope_local_base_freq"},
+        # Files without rope.freq_base leave Gemma 3's whole rope to their engine, and GGUF's default is not it.
+        {LOCAL_BASE: "rope_local_base_freq", "rope.freq_base": "rope_theta"},
         _gemma3,
         (PATTERN,),
         _SANDWICH,

@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from qcompile._architectures.wrappers import UNSEEN
 from qcompile._containers import views
 from qcompile._containers.gguf_families import Family
 from qcompile._containers.tensor import MAX_TENSORS, Tensor
@@ -77,6 +78,9 @@ def arrange(
     names, layers = {tensor.name for tensor in stored}, config.integer("num_hidden_layers")
     modules, recurrent = LAYER_MODULES | dict(family.modules), config.items("layer_types", str, [])
     for tensor in stored:
+        if tensor.name.startswith(("v.", "mm.")):
+            ignored[tensor.name] = UNSEEN
+            continue
         if not (layer := LAYER.fullmatch(tensor.name)):
             module, _, part = tensor.name.rpartition(".")
             found = iter([(f"{MODULES[module]}.{part}" if module in MODULES else tensor.name, tensor)])

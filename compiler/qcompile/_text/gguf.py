@@ -18,7 +18,7 @@ from qcompile._text import (
     with_visible_markers,
 )
 from qcompile._text.folder import Companions
-from qcompile._text.pieces import BYTE, CONTROL, NORMAL, UNUSED
+from qcompile._text.pieces import BYTE, CONTROL, NORMAL, UNUSED, USER_DEFINED
 from qcompile._text.replies import with_formats
 from qcompile._text.splitters import SPLITTERS, Splitter
 from qrun._artifact import TextSettings
@@ -28,6 +28,8 @@ TEMPLATE = "tokenizer.chat_template"
 SPECIAL_IDS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where the file gives none
 END_IDS = ("eos", "eot", "eom")
+GEMMA_MARKERS = ("<start_of_turn>", "<start_of_image>", "<end_of_image>")  # besides the one that ends a turn
+GEMMA_SYMBOL = re.compile(r"<(?!0x)/?\w+>")
 
 
 def read(metadata: Settings, vocabulary: int, template: str | None = None) -> Text:
@@ -156,7 +158,12 @@ def _byte_level(metadata: Settings, tokens: list[str], types: list[int], splitte
 
 def _sentencepiece(metadata: Settings, tokens: list[str], types: list[int], unknown: int) -> dict[str, Any]:
     scores = _for_each_token(metadata, "scores", float, [0.0] * len(tokens))
+    # Google's own Gemma files leave out add_space_prefix, and store whole symbols as ordinary pieces that score 0.
+    is_gemma = metadata.text("general.architecture", "").startswith("gemma")
+    for number, token in enumerate(tokens if is_gemma else ()):
+        if types[number] == NORMAL and not scores[number] and GEMMA_SYMBOL.fullmatch(token):
+            types[number] = CONTROL if token in GEMMA_MARKERS else USER_DEFINED
     vocabulary = _vocabulary(tokens, types)
     joinable = [token for token, number in vocabulary.items() if types[number] != BYTE]
     model = pieces.bpe(vocabulary, scores, joinable, tokens[unknown])
-    return pieces.spaces(metadata.flag(KEY + "add_space_prefix", True)) | {"model": model}
+    return pieces.spaces(metadata.flag(KEY + "add_space_prefix", not is_gemma)) | {"model": model}
