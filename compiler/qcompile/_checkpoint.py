@@ -25,7 +25,7 @@ from qcompile._weights import Stored, StoredWeights
 from qcompile_kernels.encoding import Float
 from qrun._artifact import TextSettings
 
-__all__ = ["Checkpoint", "Weights", "describe", "load"]
+__all__ = ["Checkpoint", "Weights", "collector_paused", "describe", "load"]
 
 DTYPES: dict[str, Float] = {"bfloat16": "bf16", "float16": "f16", "half": "f16", "float32": "f32", "float": "f32"}
 _Reading = tuple[Settings, StoredWeights, dict[str, str], Graph, Text, list[str]]
@@ -45,7 +45,7 @@ class Checkpoint:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Describing 300,000 tensors makes millions of lasting objects, which the collector would scan many times."""
     was_running = gc.isenabled()
     gc.disable()
@@ -56,7 +56,7 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@_collector_paused()
+@collector_paused()
 def load(
     model: str | Path,
     *,

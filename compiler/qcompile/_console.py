@@ -72,8 +72,8 @@ def summary(compiled: Compiled, seconds: Mapping[str, float], total_seconds: flo
         if (ratio := max(each["packed_ratio"].values())) > WIDENED:
             grown = f"{each['format']} as {each['encoding']} takes {ratio:.2f}x its bytes"
             rows["widened"] = f"{rows['widened']}; {grown}" if "widened" in rows else grown
-    if report["ignored_tensors"]:
-        rows["ignored"] = f"{len(report['ignored_tensors'])} of the checkpoint's tensors; report.json says why"
+    if report["ignored_count"]:
+        rows["ignored"] = f"{report['ignored_count']} of the checkpoint's tensors; report.json says why"
     rows["time"] = ", ".join(f"{name} {seconds[name]:.1f} s" for name in _LABELS if name in seconds)
     rows["run it"] = f"qrun {shlex.quote(str(compiled.path))}"
     return "\n".join(

@@ -1,13 +1,13 @@
 """--dry-run: what a compile would read, decide and need, worked out from shapes alone."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from os import PathLike
 from typing import Any
 
-from qcompile import _pipeline, _report, _staging, _targets
-from qcompile._checkpoint import Checkpoint
+from qcompile import _names, _pipeline, _report, _staging, _targets
+from qcompile._checkpoint import Checkpoint, collector_paused
 from qcompile._errors import CompileError
 from qcompile._matrix import Matrix
 from qcompile._program import Program
@@ -19,11 +19,11 @@ from qrun._options import Options as RunOptions
 from qrun._pages import sequence_bytes
 from qrun._start import choose_limits
 
-INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
 UNCHECKED = "Weights were not read. A build checks them for NaN, and widens any f16 that their ranges do not fit."
 UNFETCHED = "Zero points, code tables and input orders were not fetched, so a build's kernels may differ a little."
 
 
+@collector_paused()
 def survey(model: str | PathLike[str], options: _pipeline.Options, context: int | None = None) -> dict[str, Any]:
     checkpoint = _pipeline.read(model, options, dry_run=True)
     graph = checkpoint.graph
@@ -146,25 +146,7 @@ def _shape(shape: Sequence[int]) -> str:
 
 
 def _table(rows: Iterator[list[str]]) -> Iterator[str]:
-    """Rows that differ only in their expert, and then only in their layer, become one that lists them."""
-    merged = _merged(_merged(rows, 1), 0)
+    merged = _names.folded(rows)
     widths = [min(max(map(len, column)), 56) for column in zip(*merged, strict=True)]
     for row in merged:
         yield ("  " + "  ".join(map(str.ljust, row, widths))).rstrip()
-
-
-def _merged(rows: Iterable[list[str]], which: int) -> list[list[str]]:
-    """Along the first or second number in their names."""
-    groups: dict[tuple[str, ...], list[int]] = {}
-    for name, *cells in rows:
-        found = list(INDEX.finditer(name))[which : which + 1]
-        general = f"{name[: found[0].start()]}\0{name[found[0].end() :]}" if found else name
-        groups.setdefault((general, *cells), []).extend(int(number[0]) for number in found)
-    return [[name.replace("\0", _runs(numbers)), *cells] for (name, *cells), numbers in groups.items()]
-
-
-def _runs(numbers: list[int]) -> str:
-    present = set(numbers)
-    firsts, lasts = (sorted(n for n in present if n + step not in present) for step in (-1, 1))
-    listed = ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))
-    return listed if len(present) == 1 else f"{{{listed}}}"

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from qcompile import _names
 from qcompile._checkpoint import Checkpoint
 from qcompile._graph import Graph, LatentAttention, matrices_of
 from qcompile._matrix import Matrix
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from qcompile._reference import Reference
 
 WIDENED = 1.15  # a format that grows by more than this is pointed out
+MAX_IGNORED = 2000  # entries, which is enough to name each tensor of a vision tower or a drafting layer
 _NEAR_CHANCE = 0.8  # of log(vocabulary); trained models score under half of it
 _BLUNT_TOLERANCE = 0.5  # unrelated logits are about 1.4 apart
 
@@ -50,8 +52,9 @@ def report(
 def model(checkpoint: Checkpoint, targets: Sequence[str]) -> dict[str, Any]:
     """The part that needs only shapes."""
     graph = checkpoint.graph
+    listed = matrices(graph)
     encodings: Counter[str] = Counter()
-    for matrix in matrices(graph):
+    for matrix in listed:
         encodings[str(matrix.encoding)] += matrix.rows * matrix.columns
     return {
         "name": checkpoint.name,
@@ -60,27 +63,44 @@ def model(checkpoint: Checkpoint, targets: Sequence[str]) -> dict[str, Any]:
         "vocabulary": graph.operations[-1].output.width,
         "parameters": encodings.total(),
         "encodings": dict(encodings.most_common()),
-        "formats": _formats(checkpoint, targets),
+        "formats": _formats(checkpoint, listed, targets),
         "declared_dtype": checkpoint.dtype,
-        "ignored_tensors": checkpoint.ignored,
+        "ignored_count": len(checkpoint.ignored),
+        "ignored_tensors": _ignored(checkpoint.ignored),
         "notes": checkpoint.notes,
     }
 
 
-def _formats(checkpoint: Checkpoint, targets: Sequence[str]) -> list[dict[str, Any]]:
+def _formats(checkpoint: Checkpoint, listed: Sequence[Matrix], targets: Sequence[str]) -> list[dict[str, Any]]:
     """What each stored format becomes, and how much it grows. Each matrix is padded as if it were not fused."""
     groups: dict[tuple[str, str], list[Matrix]] = defaultdict(list)
-    for matrix in matrices(checkpoint.graph):
+    for matrix in listed:
         if stored := checkpoint.stored.get(matrix.name):
             groups[stored.format, str(matrix.encoding)].append(matrix)
     rows = []
     for (name, encoding), group in groups.items():
         size = sum(checkpoint.stored[matrix.name].size for matrix in group)
-        ratios = {each: round(sum(packed_size(matrix, each) for matrix in group) / size, 3) for each in targets}
+        ratios = {each: round(_packed_bytes(group, each) / size, 3) for each in targets}
         rows.append(
             {"format": name, "encoding": encoding, "matrices": len(group), "source_bytes": size, "packed_ratio": ratios}
         )
     return rows
+
+
+def _packed_bytes(group: Sequence[Matrix], target: str) -> int:
+    """Thousands of experts have the same size, which is worked out once."""
+    alike: dict[tuple[Encoding, int, int], list[Matrix]] = defaultdict(list)
+    for matrix in group:
+        alike[matrix.encoding, matrix.rows, matrix.columns].append(matrix)
+    return sum(len(same) * packed_size(same[0], target) for same in alike.values())
+
+
+def _ignored(reasons: Mapping[str, str]) -> dict[str, str]:
+    """A mixture of experts may leave out a scale for each of 70,000 modules."""
+    if len(reasons) <= MAX_IGNORED:
+        return dict(reasons)
+    rows = _names.folded([name, reason] for name, reason in reasons.items())
+    return {name: reason for name, reason in rows[:MAX_IGNORED]}
 
 
 def matrices(graph: Graph) -> list[Matrix]:
