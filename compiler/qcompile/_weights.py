@@ -148,7 +148,8 @@ class StoredWeights(Weights):
         return widen(stored, dtype)
 
     def _has_matrix(self, module: str) -> bool:
-        return bool(self._modules.get(module, {}).keys() - {"bias"})
+        parts = self._modules.get(module, ())
+        return len(parts) > ("bias" in parts)
 
     def _read(self, name: str) -> Matrix:
         if name not in self._matrices:
@@ -159,7 +160,8 @@ class StoredWeights(Weights):
             stored = self._renamed.get(f"{name}.{part}", "")
             stored_name = stored.removesuffix(f".{part}") if stored.endswith(f".{part}") else name
             module = _formats.Module(stored_name, self._modules[name], self._contents.quantization)
-            self._matrices[name] = matrix = replace(_formats.read(module), name=name)
+            matrix = _formats.read(module)
+            self._matrices[name] = matrix if matrix.name == name else replace(matrix, name=name)
             tensors = [module.tensors[part] for part in sorted(module.used)]
             dtype = max(tensors, key=lambda tensor: tensor.size).dtype
             self.stored[name] = Stored(module.method if module.method and matrix.encoding.quantized else dtype, tensors)

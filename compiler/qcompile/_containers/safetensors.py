@@ -4,6 +4,8 @@ import json
 import math
 import re
 from collections.abc import Collection
+from functools import lru_cache
+from operator import attrgetter
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -128,9 +130,9 @@ def _read_header(file: File) -> list[Tensor]:
         raise file.damaged(f"it does not start with a safetensors header of at most {MAX_HEADER_BYTES >> 20} MB")
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        entries: dict[str, Any] = {}
-        for name, entry in pairs:
-            if entries.setdefault(name, entry) != entry:
+        entries = dict(pairs)
+        for name, entry in pairs if len(entries) < len(pairs) else ():
+            if entries[name] != entry:
                 raise file.damaged(f"its header has two different entries for {name[:200]}")
         return entries
 
@@ -144,7 +146,7 @@ def _read_header(file: File) -> list[Tensor]:
         raise file.damaged(f"it claims {len(header):,} tensors, and the limit is {MAX_TENSORS:,}")
     tensors = [_tensor(file, 8 + size, name, entry) for name, entry in header.items() if name != "__metadata__"]
     end = 0
-    for tensor in sorted(tensors, key=lambda tensor: (tensor.start, tensor.size)):
+    for tensor in sorted(tensors, key=attrgetter("start", "size")):
         if tensor.start < end:
             raise file.damaged(f"{tensor.name} overlaps another tensor")
         end = tensor.start + tensor.size
@@ -153,11 +155,23 @@ def _read_header(file: File) -> list[Tensor]:
 
 
 def _tensor(file: File, data_start: int, name: str, entry: Any) -> Tensor:
-    match entry:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(start), int(stop)]} if (
-            0 <= start <= stop < 1 << 62 and len(shape) <= 8 and all(type(n) is int and 0 <= n < 1 << 40 for n in shape)
-        ):
-            if dtype in ITEM_BYTES and math.prod(shape) * ITEM_BYTES[dtype] != stop - start:
-                raise file.damaged(f"{name} is {dtype} {shape}, but takes {stop - start:,} bytes")
-            return Tensor(name, dtype, tuple(shape), file, data_start + start, stop - start)
-    raise file.damaged(f"the header's entry for {name[:200]} is not valid")
+    try:
+        (start, stop), listed = entry["data_offsets"], entry["shape"]
+        valid = type(start) is type(stop) is int and 0 <= start <= stop < 1 << 62
+        layout = _layout(entry["dtype"], *listed) if valid and type(listed) is list and len(listed) <= 8 else None
+    except (KeyError, TypeError, ValueError):
+        layout = None
+    if layout is None:
+        raise file.damaged(f"the header's entry for {name[:200]} is not valid")
+    dtype, shape, size = layout
+    if size is not None and size != stop - start:
+        raise file.damaged(f"{name} is {dtype} {listed}, but takes {stop - start:,} bytes")
+    return Tensor(name, dtype, shape, file, data_start + start, stop - start)
+
+
+@lru_cache(maxsize=256, typed=True)  # 300,000 tensors have a few dozen of these between them
+def _layout(dtype: Any, *shape: Any) -> tuple[str, tuple[int, ...], int | None] | None:
+    """A valid type and shape, with their bytes if the type is known."""
+    if type(dtype) is not str or not all(type(side) is int and 0 <= side < 1 << 40 for side in shape):
+        return None
+    return dtype, shape, math.prod(shape) * ITEM_BYTES[dtype] if dtype in ITEM_BYTES else None

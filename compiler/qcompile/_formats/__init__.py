@@ -10,7 +10,7 @@ import importlib
 import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, lru_cache
 from typing import Protocol, cast
 
 from qcompile._containers.tensor import Tensor
@@ -40,9 +40,9 @@ class Module:
     quantization: Settings
     used: set[str] = field(default_factory=set)
 
-    @cached_property
+    @property
     def method(self) -> str:
-        return self.quantization.text("quant_method", "").lower()
+        return _method(self.quantization)
 
     def take(self, part: str) -> Tensor:
         if part not in self.tensors:
@@ -58,6 +58,11 @@ class Format(Protocol):
     def read(self, module: Module) -> Matrix | None: ...
 
 
+@lru_cache(maxsize=1)  # every format asks, for every module
+def _method(quantization: Settings) -> str:
+    return quantization.text("quant_method", "").lower()
+
+
 @cache
 def formats() -> list[Format]:
     """The plain format comes last, since it takes any weight of a float type."""
@@ -68,7 +73,7 @@ def formats() -> list[Format]:
 
 def check_method(quantization: Settings) -> list[str]:
     """Refuse what the settings alone rule out. The notes say where we compute something other than they describe."""
-    method = quantization.text("quant_method", "").lower()
+    method = _method(quantization)
     owners = [known for known in formats() if method in known.METHODS]
     if method and not owners:
         raise unsupported(f"{quantization.origin}: the quantization method {method[:100]!r}")

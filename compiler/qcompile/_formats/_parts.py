@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Literal
 
 import numpy as np
@@ -24,6 +25,8 @@ EXPONENTS = ("U8", "F8_E8M0")
 SCALES: dict[str, Scale] = {**FLOATS, "F8_E4M3": "e4m3", **dict.fromkeys(EXPONENTS, "e8m0")}
 WHOLE_ROW = 1 << 30  # as a group size
 ROW_MULTIPLE = 128  # a whole row's group is rounded up to this, so that no target has to split it into narrow ones
+
+_shared_encoding = lru_cache(maxsize=64)(Encoding)
 
 
 @dataclass(frozen=True)
@@ -51,10 +54,10 @@ def assemble(
     *,
     zeros: Rows | None = None,
     minimums: Rows | None = None,
-    factor: float | None = None,
+    factor: Callable[[], float] | None = None,
     order: Order | None = None,
 ) -> Matrix:
-    """`factor` multiplies the whole matrix. It is data for each row, so that matrices still fuse if theirs differ.
+    """`factor` reads what multiplies the whole matrix. Each row holds it, so that matrices fuse even if theirs differ.
 
     With `order`, the codes are read in that order of columns, and the groups are runs of it.
     """
@@ -65,13 +68,13 @@ def assemble(
         raise unsupported(f"{codes.tensor} has a group size of {group}, not a multiple of 16, which")
     offset: Literal["none", "zero", "min"] = "zero" if zeros else "min" if minimums else "none"
     outer_group = 0 if factor is None else row_group(codes.columns, group)
-    encoding = Encoding(codes.values, codes.bits, group, scales.dtype, offset, outer_group, "f32", codes.table)
+    encoding = _shared_encoding(codes.values, codes.bits, group, scales.dtype, offset, outer_group, "f32", codes.table)
     offsets = zeros or minimums
 
     def read_rows(start: int, stop: int) -> Block:
         fields = codes.read(start, stop)
         fields = np.ascontiguousarray(fields) if order is None else fields.take(order, axis=1, mode="clip")
-        outer = None if factor is None else np.full((stop - start, 1), factor, np.float32)
+        outer = None if factor is None else np.full((stop - start, 1), factor(), np.float32)
         return Block(encoding, fields, scales.read(start, stop), offsets(start, stop) if offsets else None, outer)
 
     return Matrix(module.name, codes.rows, codes.columns, encoding, read_rows, order)
@@ -196,6 +199,9 @@ def act_order(index: Tensor, columns: int, groups: int, stated: int = 0) -> tupl
     """From each column's group: the group size, and the order of columns that makes every group a run."""
     if remote(index):
         return group_size(index, columns, groups, stated), None
+    fits = (index.dtype, index.shape) == ("I32", (columns,)) and stated > 0 and 1 < groups == -(-columns // stated)
+    if fits and index.rows(0, columns).tobytes() == _runs(columns, stated):  # as in most checkpoints
+        return stated, None
     members = integers(index, columns)
     if members.min() < 0 or members.max() >= groups:
         stray = members.min() if members.min() < 0 else members.max()
@@ -205,6 +211,17 @@ def act_order(index: Tensor, columns: int, groups: int, stated: int = 0) -> tupl
     if not np.array_equal(members[order], runs):
         raise unsupported(f"{index} makes groups of unequal sizes, which")
     return WHOLE_ROW if groups == 1 else size, None if np.array_equal(members, runs) else order.astype(np.int32)
+
+
+@lru_cache(maxsize=8)
+def _runs(columns: int, size: int) -> bytes:
+    return (np.arange(columns) // size).astype("<i4").tobytes()
+
+
+def scalar(tensor: Tensor) -> Callable[[], float]:
+    """It is read with the rows, since a mixture of experts may have 70,000 of these."""
+    tensor.expect(tuple(FLOATS), tensor.shape if math.prod(tensor.shape) == 1 else (1,))
+    return lambda: float(floats(tensor, 1)[0])
 
 
 def floats(tensor: Tensor, length: int, what: str = "scales") -> NDArray[np.float32]:

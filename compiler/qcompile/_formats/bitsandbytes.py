@@ -121,4 +121,4 @@ def _int8(module: Module) -> Matrix:
     weight.expect(("I8",), weight.shape)
     codes = _parts.byte_codes(weight)
     maxima.expect(tuple(FLOATS), (codes.rows,))
-    return _parts.assemble(module, codes, _parts.any_scales(maxima, codes), factor=1 / 127)
+    return _parts.assemble(module, codes, _parts.any_scales(maxima, codes), factor=lambda: 1 / 127)

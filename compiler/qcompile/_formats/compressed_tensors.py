@@ -90,9 +90,14 @@ def _fp4(module: Module) -> Matrix:
         return _parts.assemble(module, codes, _parts.group_scales(scales, codes, 32, _parts.EXPONENTS))
     by_group = _parts.group_scales(scales, codes, 16, ("F8_E4M3",))
     divisor = module.take("weight_global_scale")
-    if abs(value := float(_parts.floats(divisor, 1)[0])) < 1e-38:
-        raise CompileError(f"{divisor} is zero, and weights are divided by it. Use another checkpoint.")
-    return _parts.assemble(module, codes, by_group, factor=1 / value)
+    read_divisor = _parts.scalar(divisor)
+
+    def reciprocal() -> float:
+        if abs(value := read_divisor()) < 1e-38:
+            raise CompileError(f"{divisor} is zero, and weights are divided by it. Use another checkpoint.")
+        return 1 / value
+
+    return _parts.assemble(module, codes, by_group, factor=reciprocal)
 
 
 def _scaled(module: Module, settings: Settings) -> Matrix:

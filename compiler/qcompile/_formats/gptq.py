@@ -1,6 +1,7 @@
 """GPTQ. Everything is stored transposed: qweight is a bit stream down the inputs, and qzeros one along the outputs."""
 
 import re
+from functools import lru_cache
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from qcompile_kernels.encoding import Array
 
 SUPPORTED = "GPTQ and auto-round of 2, 3, 4 and 8 bits"
 METHODS = ("gptq", "auto-round", "auto_round", "intel/auto-round")
+Release = tuple[int, ...]
 WIDTHS = (4, 8, 3, 2)
 VERSIONS = {"gptq": 1, "gptq_v2": 2}
 AUTO_ROUND_VERSIONS = {
@@ -88,37 +90,51 @@ def _width(zeros: Tensor, rows: int, stated: int) -> int:
 
 
 def _zero_points(zeros: Tensor, bits: int, rows: int, settings: Settings) -> _parts.Rows | None:
-    """None if they are all in the middle of the range. Version 1 stores each less one."""
-    less, middle = int(_version(settings) == 1), 1 << bits - 1
+    """None if they are all in the middle of the range."""
+    version, release, symmetric = _convention(settings)
+
+    def read(start: int, stop: int) -> Array:
+        words = zeros.columns(start // 32 * bits, -(-stop // 32) * bits, WORD)  # 32 fields fill whole words
+        return _bits.transposed(_restored(words, bits, version, release)[:, start % 32 : start % 32 + stop - start])
+
+    if _parts.remote(zeros):
+        return None if symmetric else read
+    groups = zeros.shape[0]
+    for count in (groups,) if symmetric else (min(groups, 2), groups):  # two groups nearly always show a difference
+        stored = zeros.rows(0, count)
+        if stored.tobytes() != (first := stored[0].tobytes()) * count:
+            return read
+    return None if _centred(first, bits, rows, version, release, symmetric) else read
+
+
+@_settings.per_checkpoint
+def _convention(settings: Settings) -> tuple[int, Release, bool]:
+    return _version(settings), _gptqmodel_release(settings), settings.flag("sym")
+
+
+@lru_cache(maxsize=16)  # symmetric modules of one size all store the same bytes
+def _centred(group: bytes, bits: int, rows: int, version: int, release: Release, symmetric: bool) -> bool:
+    words, middle = np.frombuffer(group, WORD)[None], 1 << bits - 1
+    stored = _bits.unpack(words, bits, rows)
+    # Some symmetric files name the wrong version. Their zero point is the middle all the same.
+    misnamed = symmetric and any((stored == field).all() for field in (middle - 1, middle))
+    return misnamed or bool((_restored(words, bits, version, release)[:, :rows] == middle).all())
+
+
+def _restored(words: Array, bits: int, version: int, release: Release) -> Array:
+    """Version 1 stores each zero point less one."""
+    less = int(version == 1)
     # GPTQModel has subtracted from whole words, so that a zero point of 0 borrows from the next field.
-    release = _gptqmodel_release(settings)
     if less and bits == 3 and () < release < (7,):
         added, less = np.array([0x24924924, 0x92492492, 0x49249249], WORD), 0  # which takes 4 from each, not 1
     elif less and bits != 3 and release <= (7, 7, 0):
         added, less = np.array([0xFFFFFFFF // ((1 << bits) - 1)], WORD), 0
     else:
         added = np.zeros(1, WORD)
-
-    def restored(words: Array) -> Array:
-        return (_bits.unpack(words + np.resize(added, words.shape[1]), bits) + less) & (1 << bits) - 1
-
-    def read(start: int, stop: int) -> Array:
-        words = zeros.columns(start // 32 * bits, -(-stop // 32) * bits, WORD)  # 32 fields fill whole words
-        return _bits.transposed(restored(words)[:, start % 32 : start % 32 + stop - start])
-
-    if _parts.remote(zeros):
-        return None if settings.flag("sym") else read
-    words = zeros.rows(0, min(zeros.shape[0], 2)).view(WORD)  # two groups nearly always tell
-    if (words == words[0]).all() and (zeros.whole(WORD) == words[0]).all():
-        stored = _bits.unpack(words[:1], bits, rows)
-        # Some symmetric files name the wrong version. Their zero point is the middle all the same.
-        misnamed = settings.flag("sym") and any((stored == field).all() for field in (middle - 1, middle))
-        if misnamed or (restored(words[:1])[:, :rows] == middle).all():
-            return None
-    return read
+    return (_bits.unpack(words + np.resize(added, words.shape[1]), bits) + less) & (1 << bits) - 1
 
 
-def _gptqmodel_release(settings: Settings) -> tuple[int, ...]:
+def _gptqmodel_release(settings: Settings) -> Release:
     """Empty if another tool wrote the checkpoint."""
     meta = settings.values.get("meta")
     tools = str(meta.get("quantizer")) if isinstance(meta, dict) else ""

@@ -49,7 +49,7 @@ def read(module: Module) -> Matrix | None:
         return _parts.assemble(module, codes, _parts.group_scales(scales, codes, 32, _parts.EXPONENTS))
     wide = group == 32 and scales.shape[-1:] == (-(-codes.columns // 32),)
     by_group = _parts.group_scales(scales, codes, 32 if wide else 16, ("F8_E4M3",))
-    return _parts.assemble(module, codes, by_group, factor=float(_parts.floats(module.take("weight_scale_2"), 1)[0]))
+    return _parts.assemble(module, codes, by_group, factor=_parts.scalar(module.take("weight_scale_2")))
 
 
 @_settings.per_checkpoint
