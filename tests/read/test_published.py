@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 from qcompile._checkpoint import load
 from support import checkpoints, families, gguf_models, schemes
 from support.editing import assert_matches, assert_refused, edit_json
+from support.exported import GEMMA2, LONG_PHI
 
 VISION_KEYS = {"mm.tokens_per_image": 256, "vision.block_count": 27, "vision.attention.layer_norm_epsilon": 1e-6}
 MARKERS = ["<start_of_turn>", "<end_of_turn>"]
@@ -154,3 +155,12 @@ def test_googles_gemma_tokenizer(tmp_path, family):
         assert tokenizer.encode(text).ids == original.encode(text)
     assert tokenizer.decode(original.encode("<start_of_turn> the <table><end_of_turn>")) == " the <table>"
     assert original.piece_to_id(MARKERS[1]) in checkpoint.text.stop_ids
+
+
+@pytest.mark.parametrize(("family", "options"), [("phi3", LONG_PHI), ("gemma2", GEMMA2)])
+def test_onnx_nodes_in_any_order(tmp_path, family, options):
+    """Builder 0.8 lists LongRoPE's switch and Gemma's casts before the nodes that they read."""
+    pytest.importorskip("onnx")
+    from support.onnx_models import export
+
+    assert_matches(export(tmp_path, family, edit=lambda graph: graph.node.reverse(), **options))

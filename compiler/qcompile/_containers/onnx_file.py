@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Container, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path, PurePosixPath
@@ -67,7 +68,7 @@ class Graph:
         self._branches: dict[tuple[str, str], str] = {}
         self.inputs = {str(value.name) for value in graph.input} - self._stored.keys()
         names = {name: name for name in ("", *self.inputs, *self._stored)}
-        for proto in graph.node:
+        for proto in _in_order(graph.node, names):
             node = self._node(proto, names)
             for name in filter(None, node.outputs):
                 if name in names:
@@ -171,7 +172,7 @@ class Graph:
     def _node(self, proto: Any, names: dict[str, str]) -> Node:
         kind = str(proto.op_type if proto.domain in DOMAINS else f"{proto.domain}.{proto.op_type}")[:100]
         label = f"the {kind} node {proto.name!s:.200}"
-        # ONNX lists nodes after their inputs, which also rules out a loop.
+        # Nodes come after their inputs, unless one is absent or there is a loop.
         if undefined := [name for name in map(str, proto.input) if name not in names]:
             raise self.file.damaged(f"{label} reads {undefined[0][:200]}, which nothing before it makes")
         attributes = {str(attribute.name): _value(attribute) for attribute in proto.attribute}
@@ -228,6 +229,22 @@ class Graph:
         if len(content) != size or start < 0:
             raise self.file.damaged(f"the data of {name} does not fit its shape")
         return start
+
+
+def _in_order(nodes: Iterable[Any], defined: Container[str]) -> Iterator[Any]:
+    """Each node once the caller has `defined` its inputs, and then any others. Older builders do not sort them."""
+    waiting: dict[str, list[tuple[Any, Iterator[str]]]] = defaultdict(list)
+    for listed in nodes:
+        ready: list[tuple[Any, Iterator[str]]] = [(listed, map(str, listed.input))]
+        while ready:
+            proto, unchecked = ready.pop()
+            if missing := next((name for name in unchecked if name not in defined), None):
+                waiting[missing].append((proto, unchecked))
+                continue
+            yield proto
+            for name in map(str, proto.output):
+                ready += waiting.pop(name, [])
+    yield from (proto for stuck in waiting.values() for proto, _ in stuck)
 
 
 def _value(attribute: Any) -> Any:
