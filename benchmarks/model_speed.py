@@ -57,7 +57,7 @@ def compile_and_serve(
     else:
         python(WRITER, source, *flags)
         result = whole_compile(["-m", "qcompile", source, "--target", target, "--output", artifact, RECORDS_ONLY])
-    result["check"] = python("-m", "qrun", artifact, "--check").strip()
+    result["check"] = python("-m", "qrun", artifact, "--check", "--max-num-seqs=1", "--max-model-len=4096").strip()
     timing = [TIMER, artifact, "--json", f"--tokens={tokens}"]
     return result | {"served": [json.loads(python(*timing, f"--context={context}")) for context in contexts]}
 

@@ -33,7 +33,7 @@ def describe(facts: dict[str, Any]) -> str:
         rows.append((f"Target {name}", f"{_memory(target)}, {target['kernels']} kernels"))
         rows += [("", f"{choice['what']}: {choice['dtype']} ({choice['reason']})") for choice in target["dtypes"]]
         rows += [("", note) for note in target["notes"]]
-    if ignored := len(facts["ignored_tensors"]):
+    if ignored := facts.get("ignored_count", len(facts["ignored_tensors"])):
         rows.append(("Ignored", f"{ignored} tensors; --json lists them"))
     rows += [("Note", note) for note in facts["notes"]] + [("Warning", warning) for warning in facts["warnings"]]
     return table(rows)
