@@ -72,6 +72,7 @@ def cached() -> list[Record]:
 def remember(records: Iterable[Record]) -> None:
     """Call it while `timing`. A cache that cannot be written costs only time."""
     with suppress(OSError):
+        cache_folder().mkdir(parents=True, exist_ok=True)
         draft = cache_folder() / f"tuning.{os.getpid()}"
         draft.write_text(to_text([*cached(), *records]))
         draft.replace(cache_folder() / "tuning.json")
