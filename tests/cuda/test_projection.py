@@ -71,8 +71,16 @@ CASES = [
         (GemmTile(128, 2, 2), 131),
     )
 ]
-# One token alone, as experts take it, with every size of group.
-CASES += [(shape(ENCODINGS[i], "f16", columns=700), GemvTile(1, 2, 2), 1) for i in (0, 4, 10, 11, 13, 16)]
+# One token alone, with every size of group. Integers then enter the tensor cores as subnormal numbers.
+CASES += [
+    (shape(encoding, "f16", columns=700), GemvTile(1, 2, 2, rolled=i % 2 == 1), 1)
+    for i, encoding in enumerate(ENCODINGS)
+    if encoding.values == "int" or i in (0, 16)
+]
+CASES += [
+    (shape(ENCODINGS[13], "bf16", columns=700), GemvTile(1, 2, 2), 1),
+    (shape(ENCODINGS[3], "f16", 48, 1400, "gate"), GemvTile(1, 1, 3, rolled=True), 1),
+]
 # A router of one row, and one with a shared expert's gate after its experts.
 CASES += [
     (p := shape(ENCODINGS[1], "bf16", rows, columns), Tiling(p).space(most, H100)[0], tokens)

@@ -77,7 +77,7 @@ class Race:
         for _ in range(_FINAL_HEATS):  # in turns, as clocks drift
             for choice, seconds in heats.items():
                 seconds.append(self._seconds(question, choice))
-        finals = {choice: float(np.median(seconds)) for choice, seconds in heats.items()}
+        finals = {choice: min(seconds) for choice, seconds in heats.items()}  # a disturbance only ever slows a heat
         best = min(finals, key=finals.__getitem__)
         self._last_winner = next(each for each in [*favourites, best] if finals[each] <= finals[best] * (1 + _MARGIN))
         return self._last_winner, finals[self._last_winner]

@@ -42,9 +42,11 @@ class GemvTile:
     warps: int
     depth: int
     resident: int = 1  # blocks that must fit one processor's registers
+    rolled: bool = False  # unroll only once round the ring: ptxas overlaps a longer run of chunks until it spills
 
     def __str__(self) -> str:
-        return f"gemv {self.tokens} tokens, {self.warps} warps, depth {self.depth}, {self.resident} resident"
+        size = f"{self.tokens} tokens, {self.warps} warps, depth {self.depth}, {self.resident} resident"
+        return f"gemv {size}{', rolled' * self.rolled}"
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ def parameters(p: Projection, tile: Tile) -> dict[str, object]:
         return common | {"stages": stages(p, tile), "registers": _registers(p, tile)}
     turns = -(-p.chunks // tile.warps)
     unroll = turns if turns <= (16 if tile.tokens <= 8 else 4) else 2  # any further, and registers spill
-    return common | {"ring_bytes": ring_bytes(p, tile), "unroll": unroll}
+    return common | {"ring_bytes": ring_bytes(p, tile), "unroll": tile.depth if tile.rolled else unroll}
 
 
 def _registers(p: Projection, tile: GemmTile) -> dict[str, int] | None:

@@ -57,15 +57,17 @@ class Tiling:
 def _gemv_space(p: Projection, tokens: int, processors: int) -> list[GemvTile]:
     layout = Layout(p.encoding)
     usual = _gemv_tile(p, max(tokens, 2 if layout.group <= 32 else 8), processors)
-    tiles = [usual]
-    for more_warps, more_depth in ((1, 0), (0.5, 0), (1, -1), (0.5, 2), (2, 0)):
+    tiles = []
+    for more_warps, more_depth in ((1, 0), (0.5, 2), (0.5, 0), (1, -1), (2, 0)):
         for rows in (1, usual.tokens) if tokens == 1 else (usual.tokens,):
             warps = min(int(usual.warps * more_warps), most_warps(layout, rows), 16, p.chunks) or 1
-            tile = GemvTile(rows, warps, min(max(usual.depth + more_depth, 2), ceil(p.chunks / warps)))
+            turns = ceil(p.chunks / warps)
+            tile = GemvTile(rows, warps, min(max(usual.depth + more_depth, 2), turns))
             fitting = min(most_warps(layout, rows) // warps, SHARED_BYTES // (warps * ring_bytes(p, tile)))
+            tile = replace(tile, resident=min(max(ceil(p.strips / processors), 2), fitting))
             if fitting:
-                tiles.append(replace(tile, resident=min(max(ceil(p.strips / processors), 2), fitting)))
-    return list(dict.fromkeys(tiles))[:_MOST_CHOICES]
+                tiles += [replace(tile, rolled=True), tile] if rows == 1 and turns > tile.depth else [tile]
+    return list(dict.fromkeys([usual, *tiles]))
 
 
 def _gemv_tile(p: Projection, tokens: int, processors: int) -> GemvTile:
