@@ -41,6 +41,13 @@ DEFAULT_SHAPES: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": False,
     }
 }
+DEFAULT_SHAPES["Llama-3.2-1B"] = DEFAULT_SHAPES["Llama-3.1-8B"] | {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "rope_scaling": DEFAULT_SHAPES["Llama-3.1-8B"]["rope_scaling"] | {"factor": 32.0},
+    "tie_word_embeddings": True,
+}
 SAMPLING = {"temperature": 0.6, "top_p": 0.9}  # Llama 3.1's defaults
 _DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
 _ROW_SHIFT_BYTES = 74
@@ -91,7 +98,9 @@ class RandomModel:
         depth, tensors = config.get("text_config", config)["num_hidden_layers"], []
         layout = llama or transformers_shapes(config)
         for tensor, shape in _by_expert(layout) if chosen.parts else layout.items():
-            for part in _stored_as(tensor, shape, chosen, depth, config["model_type"]):
+            # llama.cpp quantizes a tied embedding as it would the head.
+            role = "lm_head.weight" if chosen.gguf and "embed" in tensor and "lm_head.weight" not in layout else tensor
+            for part in _stored_as(role, shape, chosen, depth, config["model_type"]):
                 stored = ".".join([*tensor.split(".")[:-1], part.suffix])
                 seeds = seed, zlib.crc32((part.seeded_as or stored).encode())
                 tensors.append(RandomTensor(stored, part.dtype, part.shape, part.draw, seeds))
