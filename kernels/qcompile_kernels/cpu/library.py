@@ -15,11 +15,11 @@ from qcompile_kernels.cpu.attention import (
     Shape,
 )
 from qcompile_kernels.cpu.layout import PANEL, Layout
+from qcompile_kernels.cpu.schedule import MOST_ABREAST
 from qcompile_kernels.source import Source
 from qcompile_templates import read, render
 
 ROW_RUN = 16  # rows in one task of a kernel that works row by row
-PROJECT_RUN = 96  # rows that one task of a projection multiplies by its panel
 EPILOGUES = ("store", "add", "gate")
 DELTA_COLUMNS = 64  # a recurrent state's columns are padded to this, the widest strip
 MOST_TAPS = 64
@@ -46,6 +46,7 @@ class InstructionSet:
     tiles: tuple[tuple[int, int], ...]  # of projections, by rising rows
     attention_tile: tuple[int, int]
     latent_keys: int  # in a tile of LATENT_HEADS queries
+    flags: str = ""  # in /proc/cpuinfo, to name the tuner's card; at load, pool.c decides
 
     @property
     def file(self) -> str:
@@ -56,8 +57,8 @@ _AVX2 = "x86_64+avx2+fma+f16c"
 _AVX512 = "x86_64_v4+avx512vnni-prefer_256_bit"
 MACHINES = {
     "x86_64": (
-        InstructionSet("avx512", _AVX512, 16, ((1, 2), (2, 2), (4, 2), (6, 2)), (6, 4), 4),
-        InstructionSet("avx2", _AVX2, 8, ((1, 4), (2, 2), (4, 2)), (6, 2), 3),
+        InstructionSet("avx512", _AVX512, 16, ((1, 2), (2, 2), (4, 2), (6, 2)), (6, 4), 4, "avx512_vnni avx512bw"),
+        InstructionSet("avx2", _AVX2, 8, ((1, 4), (2, 2), (4, 2)), (6, 2), 3, "avx2 fma f16c"),
         InstructionSet("portable", "x86_64", 4, ((1, 2),), (4, 2), 2),
     ),
     "aarch64": (InstructionSet("portable", "generic", 4, ((1, 4), (4, 2)), (6, 4), 4),),
@@ -140,7 +141,7 @@ class Library:
             "MOST_TAPS": MOST_TAPS,
             "GATE_RUN": self.gate_run,
             "ROW_RUN": ROW_RUN,
-            "PROJECT_RUN": PROJECT_RUN,
+            "MOST_ABREAST": MOST_ABREAST,
             "TILE_KINDS": len(tile_rows),
             "TILE_ROWS": ", ".join(map(str, tile_rows)),
             "MOST_TILE_ROWS": tile_rows[-1],

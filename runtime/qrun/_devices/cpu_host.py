@@ -1,10 +1,15 @@
-"""How many cores and how much memory this process may use, container limits included."""
+"""The processor, and how many cores and how much memory this process may use, container limits included."""
 
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path("/")
+
+
+def processor_flags(root: Path = ROOT) -> set[str]:
+    rows = (line.partition(":") for line in _read(root / "proc/cpuinfo").splitlines())
+    return next((set(flags.split()) for name, _, flags in rows if name.strip() in ("flags", "Features")), set())
 
 
 def usable_cores(root: Path = ROOT) -> int:

@@ -2,8 +2,6 @@
 #pragma once
 #include "rows.h"
 
-#define PREFETCH_BYTES 4096  // the hardware's own prefetcher stops at every page boundary
-
 typedef struct {
     float *output;
     const u8 *source;  // rows of floats, or of rounded blocks
@@ -12,6 +10,8 @@ typedef struct {
     const float *bias;  // padded to whole panels, or null
     const Activation *activation;  // for the gate epilogue
     i64 count, epilogue, output_width, output_pitch, source_bytes, blocks, panel_bytes;
+    i64 prefetch, abreast, run;  // see schedule.py
+    i64 panels;  // needed only if some are read abreast
 } Project;
 
 typedef struct {
@@ -23,15 +23,16 @@ typedef struct {
 } Embed;
 
 // Multiplies one panel by some rows of the source, from `first` on. Rows past the last repeat it.
-typedef void Tile(const Project *a, const u8 *panel, i64 first, float sums[][PANEL]);
+// The tile of one row takes `abreast` panels, `apart` bytes from each other, and gives a row of sums for each.
+typedef void Tile(const Project *a, const u8 *panel, i64 first, float sums[][PANEL], int abreast, i64 apart);
 
 INLINE const u8 *source_row(const Project *a, i64 row) {
     row = smaller(row, a->count - 1);
     return a->source + (a->picked ? a->picked[row] : row) * a->source_bytes;
 }
 
-INLINE void prefetch_ahead(const u8 *weights, int size) {
-    UNROLL for (int i = 0; i < size; i += LINE) __builtin_prefetch(weights + PREFETCH_BYTES + i);
+INLINE void prefetch_ahead(const u8 *weights, i64 ahead, int size) {
+    if (ahead) UNROLL for (int i = 0; i < size; i += LINE) __builtin_prefetch(weights + ahead + i);
 }
 
 // The gate rows that feed a panel's outputs from `i` on. Their up rows are GATE_RUN further.
@@ -77,14 +78,26 @@ OUTLINE void project_rows(const Project *a, i64 panel, i64 row, i64 stop, Tile *
     while (row < stop) {
         int kind = 0;
         while (kind < TILE_KINDS - 1 && rows_of[kind] < stop - row) kind++;
-        tiles[kind](a, a->weight + panel * a->panel_bytes, row, sums);
+        tiles[kind](a, a->weight + panel * a->panel_bytes, row, sums, 1, 0);
         for (int i = 0; i < rows_of[kind] && row < stop; i++) finish(a, panel, row++, sums[i]);
     }
 }
 
-// One task: a panel times up to PROJECT_RUN rows.
+// A core gets more from memory when it reads in several places at once. So a lone row takes a panel from each part
+// of the matrix, and the next task goes on where each of them ends. The grid stays that of more rows, with idle tasks.
+OUTLINE void project_abreast(const Project *a, uint32_t task, Tile *tile) {
+    uint32_t parts = a->abreast, first = task / parts, part = ((uint32_t)a->panels + parts - 1) / parts;
+    if (task % parts) return;
+    float sums[MOST_ABREAST][PANEL] ALIGNED;
+    int abreast = ((uint32_t)a->panels - first + part - 1) / part;
+    tile(a, a->weight + first * a->panel_bytes, 0, sums, abreast, part * a->panel_bytes);
+    for (int i = 0; i < abreast; i++) finish(a, first + i * part, 0, sums[i]);
+}
+
+// One task: a panel times up to a run of rows.
 INLINE void project(const Project *a, i64 panel, i64 run, Tile *const tiles[TILE_KINDS]) {
-    project_rows(a, panel, run * PROJECT_RUN, smaller((run + 1) * PROJECT_RUN, a->count), tiles);
+    if (a->count == 1 && a->abreast > 1) return project_abreast(a, panel, tiles[0]);
+    project_rows(a, panel, run * a->run, smaller((run + 1) * a->run, a->count), tiles);
 }
 
 // A matrix for each head, one after the other. Each has its own columns of the source and of the output.

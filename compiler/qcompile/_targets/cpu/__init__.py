@@ -14,12 +14,14 @@ from qcompile._targets.lowered import Lowered
 from qcompile_kernels.cpu.layout import NAME
 from qcompile_kernels.cpu.library import MACHINES
 from qcompile_kernels.tuning import Card
-from qrun._devices.cpu_host import usable_cores
+from qrun._devices.cpu_host import processor_flags, usable_cores
 
 
 def usual_card() -> Card:
-    """A cpu artifact is built for the machine that compiles it."""
-    return Card(platform.machine(), usable_cores())
+    """A cpu artifact is built for the machine that compiles it, and tuned for the best instruction set there."""
+    machine, flags = platform.machine(), processor_flags()
+    sets = (each.name for each in MACHINES.get(machine, ()) if flags >= set(each.flags.split()))
+    return Card(f"{machine}-{next(sets, 'portable')}", usable_cores())
 
 
 def lower(stages: Sequence[Stage], machine: str | None = None, choose: Choose | None = None) -> Lowered:

@@ -11,7 +11,7 @@ from qcompile._targets.cpu.projection import Project
 from qcompile._targets.draft import NULL
 from qcompile_kernels.cpu.attention import LARGEST_HEAD, LatentShape
 from qcompile_kernels.cpu.layout import PANEL, Layout, round_up
-from qcompile_kernels.cpu.library import EPILOGUES, PROJECT_RUN
+from qcompile_kernels.cpu.library import EPILOGUES
 from qrun._plan import Extent
 
 
@@ -65,6 +65,6 @@ def _project(program: Program, output: _Heads, source: _Heads, weight: Matrix, h
         panel_bytes=layout.panel_bytes(weight.columns),
     )
     panels = weight.rows // PANEL
-    grid = [Extent(panels), Extent(by="tokens", per=PROJECT_RUN)]
+    grid = [Extent(panels), Extent(by="tokens", per=first.run)]
     kernel = program.library.project(layout, "project_heads")
     program.launch(kernel, grid, *first, panels // heads, source.step, output.step)

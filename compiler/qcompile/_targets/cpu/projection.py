@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from qcompile._stages import Edge, ProjectStage
 from qcompile._targets.cpu.program import Program, count, pitch, row_runs
-from qcompile._targets.draft import NULL
+from qcompile._targets.draft import NULL, Question
 from qcompile_kernels.cpu.layout import PANEL, Layout
-from qcompile_kernels.cpu.library import EPILOGUES, PROJECT_RUN, rounded_bytes
+from qcompile_kernels.cpu.library import EPILOGUES, rounded_bytes
+from qcompile_kernels.cpu.schedule import DECODE_TOKENS, PREFILL_TOKENS, Reading, Run, Scheduling
 from qrun._plan import Argument, Buffer, Extent
 
 
@@ -26,12 +27,17 @@ class Project(NamedTuple):
     source_bytes: int
     blocks: int
     panel_bytes: int
+    prefetch: int = Reading().prefetch
+    abreast: int = 1
+    run: int = Run().tokens
+    panels: int = 0
 
 
 def project(program: Program, stage: ProjectStage) -> None:
     output, weight, layout = stage.output, stage.weight, Layout(stage.weight.encoding)
     source, source_bytes = operand(program, stage.source, layout)
     gated = stage.epilogue == "gate"
+    reading, run = _schedule(program, stage)
     arguments = Project(
         output=program.edge(output, stage.column),
         source=source,
@@ -46,9 +52,22 @@ def project(program: Program, stage: ProjectStage) -> None:
         source_bytes=source_bytes,
         blocks=layout.blocks(weight.columns),
         panel_bytes=layout.panel_bytes(weight.columns),
+        prefetch=reading.prefetch,
+        abreast=reading.abreast,
+        run=run.tokens,
+        panels=-(-weight.rows // PANEL),
     )
-    grid = [Extent(-(-weight.rows // PANEL)), Extent(by=output.rows, per=PROJECT_RUN)]
+    grid = [Extent(arguments.panels), Extent(by=output.rows, per=run.tokens)]
     program.launch(program.library.project(layout), grid, *arguments)
+
+
+def _schedule(program: Program, stage: ProjectStage) -> tuple[Reading, Run]:
+    """One launch serves steps of every size, so it takes both answers. The head seldom has a run's worth of rows."""
+    problem = Scheduling(stage.weight.rows, stage.weight.columns, stage.weight.encoding)
+    reading = program.choose(Question(problem, DECODE_TOKENS), stage)
+    if stage.output.rows == "outputs":
+        return reading, Run()
+    return reading, program.choose(Question(problem, PREFILL_TOKENS), stage)
 
 
 def operand(program: Program, edge: Edge, layout: Layout) -> tuple[Argument, int]:
