@@ -11,7 +11,7 @@ from qcompile._matrix import Matrix
 from qcompile._stages import GATE_RUN, Edge, EmbedStage
 from qcompile._targets.cpu import lower
 from qcompile_kernels.build import build
-from qcompile_kernels.cpu.library import Library
+from qcompile_kernels.cpu.library import MACHINES, Library
 from qcompile_kernels.encoding import STORAGE, Block, Encoding
 from qrun._artifact import WEIGHT_ALIGNMENT, Image
 from qrun._devices.cpu import CpuDevice
@@ -19,7 +19,7 @@ from qrun._devices.cpu_pool import instruction_sets, open_library
 from qrun._runner import Runner
 from qrun._step import SAMPLING, Limits, Step
 
-INSTRUCTION_SETS = ("avx512", "avx2", "portable")
+INSTRUCTION_SETS = tuple(each.name for each in MACHINES[platform.machine()])
 PAGE_TOKENS = 16
 _names = count()
 every_set = pytest.mark.parametrize("instructions", INSTRUCTION_SETS)

@@ -61,7 +61,10 @@ MACHINES = {
         InstructionSet("avx2", _AVX2, 8, ((1, 4), (2, 2), (4, 2)), (6, 2), 3, "avx2 fma f16c"),
         InstructionSet("portable", "x86_64", 4, ((1, 2),), (4, 2), 2),
     ),
-    "aarch64": (InstructionSet("portable", "generic", 4, ((1, 4), (4, 2)), (6, 4), 4),),
+    "aarch64": (
+        InstructionSet("dotprod", "generic+dotprod", 4, ((1, 8), (4, 2)), (6, 4), 4, "asimddp"),
+        InstructionSet("portable", "generic", 4, ((1, 4), (4, 2)), (6, 4), 4),
+    ),
 }
 
 

@@ -18,6 +18,7 @@ from qrun._plan import Argument, Count, Extent, Launch
 
 _ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
 _MAP_NORESERVE = 0x4000
+_AT_HWCAP = 16
 _COUNTS: tuple[Count | None, ...] = (None, *get_args(Count))  # None is always 1
 _inodes_loaded: dict[Path, dict[int, int]] = {}
 
@@ -132,4 +133,10 @@ class Pool:
 def instruction_sets(library: ctypes.CDLL) -> list[str]:
     """Those that this processor can run, best first."""
     library.instruction_sets.restype = ctypes.c_char_p
-    return list(library.instruction_sets().decode().split())
+    return list(library.instruction_sets(ctypes.c_uint64(hardware_capabilities())).decode().split())
+
+
+def hardware_capabilities() -> int:
+    getauxval = ctypes.CDLL(None).getauxval
+    getauxval.argtypes, getauxval.restype = [ctypes.c_ulong], ctypes.c_ulong
+    return int(getauxval(_AT_HWCAP))

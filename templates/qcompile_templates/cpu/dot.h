@@ -2,18 +2,40 @@
 // A lane is one weight row and holds a quad, four consecutive codes. Every instruction set gives the exact sum.
 //
 //     Dot dot = dot_start(bias, bits);            bias is -middle * sum(activations)
-//     dot = dot_add(dot, codes, four activations, quad, bits);        for each quad, in order
+//     dot = dot_add(dot, codes, activations_of(quads, quad), quad, bits);        for each quad, in order
 //     vi sums = dot_finish(dot, bias, bits);
 #pragma once
 #include "vector.h"
 
 typedef VECTOR(int16_t, 2 * LANES) pairs;
 
+// A quad of activations in every lane, or for sdot, which can pick a lane itself, among its neighbours.
+INLINE vi activations_of(const int32_t *quads, int quad) {
+#if defined(__ARM_FEATURE_DOTPROD)
+    return *(const vi *)(quads + quad / LANES * LANES);
+#else
+    return quads[quad];
+#endif
+}
+
 #if defined(__AVX512VNNI__)
 typedef vi Dot;
 INLINE Dot dot_start(int32_t bias, int bits) { return bias; }
 INLINE Dot dot_add(Dot dot, vu codes, vi activations, int quad, int bits) {
     return (vi)__builtin_ia32_vpdpbusd512(dot, (bytes)codes, (bytes)activations);
+}
+INLINE vi dot_finish(Dot dot, int32_t bias, int bits) { return dot; }
+
+#elif defined(__ARM_FEATURE_DOTPROD)
+// sdot takes signed bytes. Narrower codes are such already, and those of 8 bits are centred in place of the bias.
+typedef vi Dot;
+INLINE Dot dot_start(int32_t bias, int bits) { return bits < 8 ? bias : 0; }
+#define SDOT(lane) \
+    if (quad % LANES == lane) __asm__("sdot %0.4s, %1.16b, %2.4b[" #lane "]" : "+w"(dot) : "w"(codes), "w"(activations))
+INLINE Dot dot_add(Dot dot, vu codes, vi activations, int quad, int bits) {
+    if (bits == 8) codes ^= 0x80808080;
+    SDOT(0); SDOT(1); SDOT(2); SDOT(3);
+    return dot;
 }
 INLINE vi dot_finish(Dot dot, int32_t bias, int bits) { return dot; }
 

@@ -145,7 +145,8 @@ EXPORT void pool_stop(Pool *pool) {
 }
 
 // The instruction sets that this processor and its operating system can run, best first.
-EXPORT const char *instruction_sets(void) {
+// `hwcap` is AT_HWCAP of the auxiliary vector, which only the C library keeps.
+EXPORT const char *instruction_sets(uint64_t hwcap) {
 #if defined(__x86_64__)
     const unsigned basic = bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C;
     const unsigned wide = bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL;
@@ -159,6 +160,7 @@ EXPORT const char *instruction_sets(void) {
         return "avx512 avx2 portable";
     return "avx2 portable";
 #else
-    return "portable";
+    const uint64_t asimddp = 1 << 20;
+    return hwcap & asimddp ? "dotprod portable" : "portable";
 #endif
 }
