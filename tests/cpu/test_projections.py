@@ -7,6 +7,7 @@ from cpu.rig import assert_close, every_set, feed, lone_step, make_image, matrix
 from qcompile._matrix import interleave
 from qcompile._stages import GATE_RUN, Edge, EmbedStage, GateStage, NormStage, PermuteStage, ProjectStage, Scaling
 from qcompile._targets.cpu import lower
+from qcompile_kernels.cpu.schedule import Reading, Run, Scheduling
 from qcompile_kernels.encoding import Block, Encoding
 from qrun._step import NOT_FINITE
 from support.encodings import random_block
@@ -85,6 +86,29 @@ def test_results_depend_on_neither_threads_nor_batch(side_by_side, instructions)
         device = open_device(image, instructions, threads)
         for size in (*range(1, 15), 97):
             np.testing.assert_array_equal(run(device, lone_step(range(5, 5 + size)))[1], whole[5 : 5 + size])
+
+
+@every_set
+def test_every_schedule_of_the_tuner_gives_the_same_bits(tmp_path, monkeypatch, instructions):
+    rng, rows = np.random.default_rng(4), 9 * 32 - 5  # four abreast leave the last part with no panel
+    inputs = rng.standard_normal((TOKENS, COLUMNS), np.float32)
+    blocks = [random_block(rng, encoding, rows, COLUMNS)[0] for encoding in ENCODINGS]
+    source, logits = feed(inputs), Edge("logits", rows * len(blocks))
+    stages = [ProjectStage(logits, source.output, matrix(b), None, "store", rows * i) for i, b in enumerate(blocks)]
+    want = None
+    for schedule in (
+        (Reading(), Run()),
+        (Reading(0, 2), Run(24)),
+        (Reading(1024, 3), Run(48)),
+        (Reading(0, 4), Run(192)),
+    ):
+        monkeypatch.setattr(Scheduling, "space", lambda _, tokens, card, pair=schedule: [pair[tokens > 1]])
+        (folder := tmp_path / str(schedule[1])).mkdir()
+        device = open_device(make_image([source, *reversed(stages)], folder), instructions, threads=3)
+        alone, whole = run(device, lone_step([7]))[1].copy(), run(device, lone_step(range(TOKENS)))[1].copy()
+        want = whole if want is None else want
+        np.testing.assert_array_equal(np.concatenate([alone, whole]), np.concatenate([want[7:8], want]))
+    assert_close(want[:, :rows], product(inputs, blocks[0]))
 
 
 @every_set
