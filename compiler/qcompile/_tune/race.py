@@ -83,8 +83,8 @@ class Race:
         return self._last_winner, finals[self._last_winner]
 
     def _rounds(self, tokens: int) -> int:
-        """A step must outlast the host's work on it."""
-        return math.ceil(96 / (1 + tokens / 32) / self._trial.copies)
+        """A step must outlast the host's work on it. On a CPU, one pass over the copies does."""
+        return 1 if self._target == "cpu" else math.ceil(96 / (1 + tokens / 32) / self._trial.copies)
 
     def _seconds(self, question: Question, choice: object) -> float:
         self._device.use(_name(question, choice))
