@@ -135,10 +135,9 @@ def test_a_model_compiled_over_one_that_this_process_ran(tiny, artifact, tmp_pat
 
 
 def test_one_artifact_for_two_targets(tiny, tmp_path):
-    pytest.importorskip("triton")
     artifact = Artifact(qcompile.compile(tiny.path, target="sm90,cpu", output=tmp_path / "both"))
     assert artifact.targets == ["cpu", "sm90"]
-    assert json.loads(artifact.read(MANIFEST))["toolchain"].keys() == {"qcompile", "zig", "nvrtc", "triton"}
+    assert json.loads(artifact.read(MANIFEST))["toolchain"].keys() == {"qcompile", "zig", "nvrtc"}
     image = artifact.image("sm90")
     assert all((image.kernels / kernel.file).read_bytes()[:4] == b"\x7fELF" for kernel in image.plan.kernels.values())
     assert list(image.kernels.glob("*.cu"))

@@ -84,7 +84,7 @@ def test_a_gpu_pass_rounds_a_table(name, dtype):
     graph = Graph("levels", (embedded, Linear(Value("y", 16), embedded.output, weight, None)), 16)
     reference = evaluate(graph, [3, 4], [Rounding(name, "f32")])
     np.testing.assert_array_equal(reference.logits[0], table)
-    np.testing.assert_array_equal(reference.rounded[name, "f32"][0], table.to(dtype).float())
+    np.testing.assert_array_equal(reference.rounded[Rounding(name, "f32")][0], table.to(dtype).float())
 
 
 @pytest.mark.parametrize(("bits", "dtype"), [(8, torch.bfloat16), (11, torch.float16)])

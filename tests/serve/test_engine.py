@@ -120,7 +120,9 @@ def test_the_context_is_lowered_to_the_cache_unless_it_was_asked_for(artifact, m
         qrun.load(artifact, max_model_len=513)
 
 
-def test_ctrl_c_inside_a_step_leaves_the_engine_usable(engine, monkeypatch):
+def test_ctrl_c_inside_a_step_leaves_the_engine_usable(engine, monkeypatch, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     want, device = engine.generate("hello", max_tokens=5, temperature=0), engine._runner.device
     submit = device.submit
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

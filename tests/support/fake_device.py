@@ -138,7 +138,7 @@ class FakeDevice:
             yield history, bool(rope)
 
     def _attend(self, step, stamps, name, entries, pool, slots, page_starts, pages):
-        size, _, _, window = self.plan.caches[name]
+        size, window = self.plan.caches[name].page_tokens, self.plan.caches[name].window
         slots, pages = slots.tolist(), pages.tolist()
         assert len(set(slots)) == len(stamps)
         assert all(pages.count(page) == 1 for page in {slot // size for slot in slots})
