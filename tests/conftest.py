@@ -1,5 +1,4 @@
 import os
-import platform
 from pathlib import Path
 
 import pytest
@@ -23,11 +22,10 @@ def kernel_cache(tmp_path_factory):
 @pytest.fixture
 def one_instruction_set(monkeypatch):
     """Builds only the cpu kernels that this processor would run, in a third of the time."""
-    from qcompile_kernels.cpu.library import MACHINES  # it loads NumPy, which must see OMP_NUM_THREADS
+    from qcompile._targets import usual_card  # these load NumPy, which must see OMP_NUM_THREADS
+    from qcompile_kernels.cpu.library import MACHINES
 
-    flags = Path("/proc/cpuinfo").read_text().split()
-    best = "avx512" if "avx512_vnni" in flags else "avx2" if "avx2" in flags else "portable"
-    machine = platform.machine()
+    machine, best = usual_card("cpu").capability.split("-")
     monkeypatch.setitem(MACHINES, machine, tuple(each for each in MACHINES[machine] if each.name == best))
 
 
