@@ -25,7 +25,7 @@ def use_launches(device: CudaDevice, image: Image, launches: list[Launch], overl
 def label(launch: Launch) -> str:
     """A projection is named for its matrix, and any other kernel for its family."""
     family = launch.kernel.rpartition("_")[0]
-    if family not in ("gemv", "gemm"):
+    if family not in ("gemv", "gemm", "paired_gemm"):
         return family
     return launch.arguments[0].name.removesuffix(".weight").rpartition(".")[2]
 

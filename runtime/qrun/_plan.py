@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 # Sizes of the step at hand. A GPU splits it at `Plan.short_limit` tokens to a sequence. Attention has the short
 # sequences' tokens, and runs of up to `Plan.tile_tokens` from the long ones. Recurrent layers have a span for each
 # sequence, and the long ones' chunks. "adjusted" and "scored" are "outputs" if the step's Choices ask for that, or 0.
+# "processors" are the GPU's, for kernels that give each a series of jobs.
 Count = Literal[
     "tokens",
     "outputs",
@@ -17,6 +18,7 @@ Count = Literal[
     "short_spans",
     "long_spans",
     "chunks",
+    "processors",
 ]
 
 # The self-test imposes its reference's experts, so that a near-tie cannot fail it. While the int32 in buffer REPLAYING

@@ -3,12 +3,9 @@
 import pytest
 
 from emulator.driver import EmulatedDriver
-from emulator.rig import Rig
+from emulator.rig import ON_GPU, Rig
 from qcompile._targets import cuda as cuda_target
 from qrun._devices import cuda as cuda_device
-from qrun._devices import cuda_driver
-
-ON_GPU = cuda_driver.capabilities()[:1] == [90]
 
 
 @pytest.fixture(scope="module")

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import torch
 
-from emulator.rig import Boxes, from_bits, to_bits
+from emulator.rig import ON_GPU, Boxes, from_bits, to_bits
 from qcompile_kernels.activation import ClampedSwiglu
 from qcompile_kernels.build import build
 from qcompile_kernels.cuda import projection, rowwise
 from qcompile_kernels.cuda.layout import Layout, pitch
-from qcompile_kernels.cuda.projection import GemmTile, GemvTile, Projection
+from qcompile_kernels.cuda.projection import GemmTile, GemvTile, PairedTile, Projection
 from qcompile_kernels.cuda.tiles import BUCKETS, Tiling
-from qcompile_kernels.encoding import Encoding
+from qcompile_kernels.encoding import Block, Encoding
 from qcompile_kernels.tuning import Card
 from support.encodings import random_block
 
@@ -99,6 +99,22 @@ CASES += [
         (ENCODINGS[18], "bf16", 200, "store", GemmTile(128, 3, 1), 65),
     )
 ]
+# Four jobs for one pair of blocks or for three, and a block with no strip.
+CASES += [
+    (shape(ENCODINGS[3], "f16", 275, 200, "add"), PairedTile(), 259),
+    (shape(ENCODINGS[4], "bf16", 144, 500, "gate", biased=True), PairedTile(), 257),
+    (shape(ENCODINGS[13], "f16", 21, 600, biased=True), PairedTile(), 17),
+    (shape(Encoding("int", 4, 256, "bf16", "zero"), "bf16", 41, 600), PairedTile(), 17),
+    (replace(shape(ENCODINGS[3], "f16", 48, 900, "gate"), fp8=True), PairedTile(), 301),
+    (replace(shape(ENCODINGS[18], "bf16", 21, 900, "add", biased=True), fp8=True), PairedTile(), 140),
+]
+# The emulator would take a minute for these, and shares their codecs with the cases above.
+CASES += [
+    (p, PairedTile(), 1100)
+    for encoding, operand, fp8 in itertools.product(ENCODINGS, ("f16", "bf16"), (False, True))
+    if ON_GPU and (projection.takes_fp8(encoding) or not fp8)
+    if projection.stages(p := replace(shape(encoding, operand, 1300, 900), fp8=fp8), PairedTile()) >= 3
+]
 
 
 @pytest.fixture(scope="module")
@@ -157,6 +173,7 @@ def test_product(rig, p, tile, tokens):
         read, *factors = round_to_fp8(rig, source, p.operand) if p.fp8 else [source]
         values = fp8_values(read, *factors) if p.fp8 else values
         grid = [-(-tokens // tile.tokens), -(-p.strips // tile.strips), tile.splits]
+        grid = [2 + 4 * p.biased] if isinstance(tile, PairedTile) else grid
         sums = np.full((-(-tokens // 8), tile.splits, p.strips, 128), np.nan, "f4") if tile.splits > 1 else output
         rig.launch(projection.kernel(p, tile), grid, packed, bias, Boxes(read, tile.tokens), sums, tokens, *factors)
         if tile.splits > 1:
@@ -175,6 +192,19 @@ def test_product(rig, p, tile, tokens):
     tolerance = 1e-5 if exact else 2 * ROUNDING[p.operand]
     assert np.abs(output[:tokens, :width] - want).max() < tolerance * np.abs(want).max()
     assert np.array_equal(output[tokens:], before[tokens:]) and np.array_equal(output[:, width:], before[:, width:])
+
+
+def test_sums_counted_in_a_chunks_scale_survive_any_scale(make_rig):
+    rng, p = np.random.default_rng(0), shape(Encoding("int", 4, 128, "f32"), "f16", 16, 640)
+    scales = rng.choice(np.float32([0, 1e-40, 1e-20, -6e-8, 0.01, -1, 6e4]), (16, 5))
+    scales[:, 2], scales[3, 1] = 10.0 ** np.arange(-8, 8), np.nan
+    codes, source = rng.integers(16, size=(16, 640), dtype=np.uint8), to_bits(rng.normal(0, 1e4, (9, 640)), "f16")
+    output, kernel = np.zeros((9, 128), np.float32), projection.kernel(p, PairedTile())
+    packed = Layout(p.encoding).pack(Block(p.encoding, codes, scales))
+    make_rig([kernel]).launch(kernel, [2], packed, None, Boxes(source, PairedTile.tokens), output, 9)
+    want = from_bits(source, "f16") @ ((codes - 8.0) * np.repeat(scales, 128, 1)).T
+    errors = np.abs(output[:, :16] - want).max(0) / np.abs(want).max(0)
+    assert np.isnan(output[:, 3]).all() and np.delete(errors, 3).max() < 1e-5
 
 
 @pytest.mark.parametrize("dtype", ROUNDING)

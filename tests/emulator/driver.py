@@ -16,6 +16,7 @@ _libc = ctypes.CDLL(None)
 class EmulatedDriver:
     name = "emulated H100"
     capability = 90
+    processors = 3  # so few that blocks have several jobs, and odd
 
     def __init__(self, sources, folder, memory_bytes=1 << 30):
         self._sources, self._folder, self._memory_bytes = {s.file: s for s in sources}, folder, memory_bytes

@@ -15,6 +15,9 @@ struct Barrier {
     note_progress();
   }
   void arrive() { update(1, 0); }
+  void arrive_in_pair() {
+    if (threadIdx.x % 32 == 0) update(2, 0);
+  }
   void arrive_expecting(int count) { update(1, count); }
   void wait(int phase) {
     while (parity == phase) yield_thread();
@@ -37,6 +40,14 @@ inline void copy_box(void* to, const TensorMap* map, int column, int row, Barrie
           row + r < map->rows ? ((const u16*)(map->address + (row + r) * map->row_bytes))[column + c] : 0;
   barrier->update(0, -int(map->box_rows) * 128);
 }
+
+// Blocks run one at a time, so each of a pair also plays the other's part.
+#define IN_PAIRS
+inline void meet_pair() {
+  if (gridDim.x % 2) __builtin_trap();
+  meet_block();
+}
+inline void copy_box_to_pair(void* to, const TensorMap* map, int column, int row, Barrier* barrier, int) { copy_box(to, map, column, row, barrier); }
 
 template <int> void shrink_registers() {}
 template <int> void grow_registers() {}

@@ -19,7 +19,7 @@ struct alignas(16) float4 { float x, y, z, w; };
 struct alignas(16) uint4 { u32 x, y, z, w; };
 
 extern "C" {
-extern struct Index { u32 x, y, z; } threadIdx, blockIdx;
+extern struct Index { u32 x, y, z; } threadIdx, blockIdx, gridDim;
 extern u8 shared_bytes[];
 extern int waited;
 void yield_thread(), note_progress(), meet_block();

@@ -8,9 +8,10 @@ import torch
 
 from emulator.driver import EmulatedDriver
 from qcompile_kernels.build import build
-from qrun._devices.cuda_driver import Driver
+from qrun._devices.cuda_driver import Driver, capabilities
 from qrun._plan import Kernel
 
+ON_GPU = capabilities()[:1] == [90]
 TORCH_TYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
 
 

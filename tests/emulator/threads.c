@@ -8,7 +8,7 @@ enum { MOST_THREADS = 1024, STACK_BYTES = 64 << 10, SHARED_BYTES = 227 << 10, GU
 enum { OK, DEADLOCK, SHARED_OVERRUN, NEVER_WAITED };
 
 typedef struct { unsigned x, y, z; } Index;
-Index threadIdx, blockIdx;
+Index threadIdx, blockIdx, gridDim;
 _Alignas(1024) unsigned char shared_bytes[SHARED_BYTES + GUARD_BYTES];
 int waited;
 
@@ -95,7 +95,7 @@ static int run_block(int count, int shared) {
 int run_grid(void (*entry)(void**), void** arguments, unsigned x, unsigned y, unsigned z, int count, int shared) {
   if (shared > SHARED_BYTES) return SHARED_OVERRUN;
   while (created < count) create_thread(created++);
-  kernel = entry, parameters = arguments, waited = 0;
+  kernel = entry, parameters = arguments, waited = 0, gridDim = (Index){x, y, z};
   for (blockIdx.z = 0; blockIdx.z < z; blockIdx.z++)
     for (blockIdx.y = 0; blockIdx.y < y; blockIdx.y++)
       for (blockIdx.x = 0; blockIdx.x < x; blockIdx.x++) {

@@ -54,6 +54,11 @@ class Heads:
         return self.tuned_shares or min(filling, 32 if self.padded <= 128 else 128)
 
     @property
+    def roomy_tokens(self) -> int:
+        """Up to here, blocks that each take a whole sequence leave the GPU room for twice their warps."""
+        return DECODE_BLOCKS // (self.kv_heads * self.batches) if self.padded <= 128 else 0
+
+    @property
     def partial_bytes(self) -> int:
         return self.heads * (self.padded + 2) * 4
 
@@ -100,8 +105,9 @@ def rope(h: Heads, rotated: int, gain: float = 1.0, long: bool = False) -> Unbui
 
 
 @cache
-def attend(h: Heads) -> Unbuilt:
-    return split_kernel("attend", DECODE_WARPS * 32, h, h.shares)
+def attend(h: Heads, warps: int = DECODE_WARPS) -> Unbuilt:
+    """`merge` can follow only the usual number of warps."""
+    return split_kernel("attend", warps * 32, h, h.shares, warps=warps)
 
 
 @cache
@@ -111,7 +117,8 @@ def merge(h: Heads) -> Unbuilt:
 
 def split_kernel(name: str, threads: int, h: Heads, shares: int, **parameters: object) -> Unbuilt:
     sizes = {"shares": shares, "most_splits": min(shares, MOST_SPLITS), "output_pitch": pitch(h.heads * h.size)}
-    return from_template(name, name, threads, 0, h=h, page_tokens=PAGE_TOKENS, warps=DECODE_WARPS, **sizes | parameters)
+    sizes |= {"page_tokens": PAGE_TOKENS, "warps": DECODE_WARPS}
+    return from_template(name, name, threads, 0, h=h, **sizes | parameters)
 
 
 def fits_ring(h: Heads) -> bool:
@@ -121,9 +128,10 @@ def fits_ring(h: Heads) -> bool:
 
 @cache
 def flash_ring(h: Heads) -> Unbuilt:
+    paired = h.heads // h.kv_heads % 2 == 0
     shared_bytes = _RING_STAGES * (4 * PAGE_TOKENS * h.padded * 2 + 32) + 8
     sizes = {"stages": _RING_STAGES, "page_tokens": PAGE_TOKENS, "output_pitch": pitch(h.heads * h.size)}
-    return from_template("flash_ring", "flash_ring", 3 * 128, shared_bytes, h=h, **sizes)
+    return from_template("flash_ring", "flash_ring", 3 * 128, shared_bytes, h=h, paired=paired, **sizes)
 
 
 @cache

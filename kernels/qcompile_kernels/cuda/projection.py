@@ -1,8 +1,8 @@
-"""Matrix products: gemv for a few tokens and gemm for many."""
+"""Matrix products: gemv for a few tokens, gemm for many, and paired_gemm for very many."""
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal
+from typing import ClassVar, Literal
 
 from qcompile_kernels.activation import Activation
 from qcompile_kernels.cuda.kernel import Unbuilt, block_threads, from_template
@@ -67,7 +67,22 @@ class GemmTile:
         return f"gemm {size}, {self.teams} teams, {self.splits} splits, up to {self.most_stages} stages"
 
 
-Tile = GemvTile | GemmTile
+@dataclass(frozen=True)
+class PairedTile:
+    """paired_gemm has one size."""
+
+    tokens: ClassVar[int] = 256
+    strips: ClassVar[int] = 8
+    teams: ClassVar[int] = 1
+    splits: ClassVar[int] = 1
+    most_stages: ClassVar[int] = 5
+
+    def __str__(self) -> str:
+        return f"paired gemm {self.tokens} tokens by {self.strips * STRIP_ROWS} rows"
+
+
+RingTile = GemmTile | PairedTile
+Tile = GemvTile | RingTile
 
 
 def takes_fp8(encoding: Encoding) -> bool:
@@ -81,14 +96,14 @@ def most_warps(layout: Layout, tokens: int) -> int:
     return 16 if tokens > 8 else 24 if tokens == 8 and layout.group <= 32 else 32
 
 
-def shared_bytes(p: Projection, tile: GemmTile, count: int) -> int:
+def shared_bytes(p: Projection, tile: RingTile, count: int) -> int:
     """With `count` stages."""
     stage = tile.tokens * CHUNK_COLUMNS * (1 if p.fp8 else 2) + tile.strips * Layout(p.encoding).chunk_bytes
     handed = (tile.teams - 1) * tile.strips * STRIP_ROWS * tile.tokens * 4
     return count * stage + handed + (2 * count + 1) * 8
 
 
-def stages(p: Projection, tile: GemmTile) -> int:
+def stages(p: Projection, tile: RingTile) -> int:
     """As many as fit, or 0."""
     counts = range(tile.teams, tile.most_stages + 1, tile.teams)
     return max((count for count in counts if shared_bytes(p, tile, count) <= SHARED_BYTES), default=0)
@@ -102,18 +117,18 @@ def ring_bytes(p: Projection, tile: GemvTile) -> int:
 def parameters(p: Projection, tile: Tile) -> dict[str, object]:
     """What the fragments of a gemv or gemm template need."""
     common = {"p": p, "tile": tile, "encoding": p.encoding, "layout": Layout(p.encoding), "operand": p.operand}
-    if isinstance(tile, GemmTile):
+    if not isinstance(tile, GemvTile):
         return common | {"stages": stages(p, tile), "registers": _registers(p, tile)}
     turns = -(-p.chunks // tile.warps)
     unroll = turns if turns <= (16 if tile.tokens <= 8 else 4) else 2  # any further, and registers spill
     return common | {"ring_bytes": ring_bytes(p, tile), "unroll": tile.depth if tile.rolled else unroll}
 
 
-def _registers(p: Projection, tile: GemmTile) -> dict[str, int] | None:
+def _registers(p: Projection, tile: RingTile) -> dict[str, int] | None:
     """For each thread, if those that multiply need the registers of those that copy."""
-    if p.fp8 and tile.warpgroups == 3:
+    if isinstance(tile, GemmTile) and p.fp8 and tile.warpgroups == 3:
         return {"copying": 40, "multiplying": 152}
-    if tile.tokens * tile.warp_strips <= 128:
+    if isinstance(tile, GemmTile) and tile.tokens * tile.warp_strips <= 128:
         return None
     return {"copying": 24, "multiplying": 240} if p.fp8 else {"copying": 40, "multiplying": 232}
 
@@ -122,8 +137,10 @@ def _registers(p: Projection, tile: GemmTile) -> dict[str, int] | None:
 def kernel(p: Projection, tile: Tile) -> Unbuilt:
     if isinstance(tile, GemvTile):
         return from_template("gemv", "gemv", tile.warps * 32, tile.warps * ring_bytes(p, tile), **parameters(p, tile))
-    threads = (tile.warpgroups * tile.teams + 1) * 128
-    return from_template("gemm", "gemm", threads, shared_bytes(p, tile, stages(p, tile)), **parameters(p, tile))
+    name, warpgroups = ("gemm", tile.warpgroups * tile.teams) if isinstance(tile, GemmTile) else ("paired_gemm", 2)
+    return from_template(
+        name, name, (warpgroups + 1) * 128, shared_bytes(p, tile, stages(p, tile)), **parameters(p, tile)
+    )
 
 
 @cache

@@ -12,7 +12,9 @@ from qcompile_kernels.cuda.projection import (
     SHARED_BYTES,
     GemmTile,
     GemvTile,
+    PairedTile,
     Projection,
+    RingTile,
     Tile,
     most_warps,
     ring_bytes,
@@ -22,6 +24,8 @@ from qcompile_kernels.cuda.projection import (
 from qcompile_kernels.tuning import Card
 
 BUCKETS = (1, 2, 8, DECODE_TOKENS, 32, 64, 128, 256, 512, 1024, 2048)
+_KERNELS = ("gemv", "gemm", "paired_gemm", "join_shares")
+_PAIRED_BUCKET = 1024  # smaller steps would often leave much of its tile idle
 _NARROW_RING_BYTES = 160 * 1024
 _ARRANGEMENTS = ((1, 1, 1), (1, 1, 2), (1, 1, 4), (2, 1, 1), (3, 1, 1), (2, 2, 1))  # warpgroups, their strips, teams
 _HALF_A_PROCESSOR = SHARED_BYTES // 2 - 1024
@@ -32,7 +36,7 @@ _HOPELESS = 1.3  # times the model's best
 @dataclass(frozen=True)
 class Tiling:
     family: ClassVar[str] = "projection"
-    templates: ClassVar[tuple[str, ...]] = ("cuda/gemv.cu.jinja", "cuda/gemm.cu.jinja", "cuda/join_shares.cu.jinja")
+    templates: ClassVar[tuple[str, ...]] = tuple(f"cuda/{name}.cu.jinja" for name in _KERNELS)
 
     p: Projection
     last_bucket: int = BUCKETS[-1]  # it also takes all larger steps
@@ -85,7 +89,7 @@ def _gemv_tile(p: Projection, tokens: int, processors: int) -> GemvTile:
 
 
 @cache
-def _gemm_space(p: Projection, tokens: int, processors: int, splitting: bool) -> list[GemmTile]:
+def _gemm_space(p: Projection, tokens: int, processors: int, splitting: bool) -> list[RingTile]:
     times = {tile: _microseconds(p, tile, tokens, processors) for tile in _gemm_tiles(p, tokens, processors, splitting)}
     if tokens // 2 > (64 if p.fp8 else DECODE_TOKENS):  # each tile is a kernel to build, so keep one that nearly wins
         earlier = _gemm_space(p, tokens // 2, processors, True)[0]
@@ -95,8 +99,8 @@ def _gemm_space(p: Projection, tokens: int, processors: int, splitting: bool) ->
     return sorted(hopeful, key=times.__getitem__)[:_MOST_CHOICES]
 
 
-def _gemm_tiles(p: Projection, tokens: int, processors: int, splitting: bool) -> list[GemmTile]:
-    tiles = []
+def _gemm_tiles(p: Projection, tokens: int, processors: int, splitting: bool) -> list[RingTile]:
+    tiles: list[RingTile] = [PairedTile()] if tokens >= _PAIRED_BUCKET and stages(p, PairedTile()) >= 3 else []
     for rows, (warpgroups, strips, teams) in product((128,) if p.fp8 else (32, 64, 128), _ARRANGEMENTS):
         alone = GemmTile(rows, warpgroups, strips, teams, most_stages=12)
         if rows > tokens or (rows == 128 and teams > 2) or teams > p.chunks:
@@ -111,8 +115,11 @@ def _gemm_tiles(p: Projection, tokens: int, processors: int, splitting: bool) ->
     return tiles
 
 
-def _microseconds(p: Projection, tile: GemmTile, tokens: int, processors: int) -> float:
+def _microseconds(p: Projection, tile: RingTile, tokens: int, processors: int) -> float:
     """Fitted to an H200's times for 4-bit weights. Its errors are about 7%."""
+    if isinstance(tile, PairedTile):
+        jobs = ceil(p.strips / (2 * tile.strips)) * ceil(tokens / tile.tokens)
+        return 3 + ceil(jobs / ceil(processors / 2)) * (p.chunks * (0.88 if p.fp8 else 1.28) + 1.5)
     slabs = tile.warpgroups * tile.warp_strips  # of 64 rows
     blocks = ceil(p.strips / tile.strips) * ceil(tokens / tile.tokens) * tile.splits
     resident = 1 + (blocks > processors and shared_bytes(p, tile, stages(p, tile)) <= _HALF_A_PROCESSOR)

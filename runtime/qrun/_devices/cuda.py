@@ -82,6 +82,7 @@ class CudaDevice:
             "scored": flight.scored,
             "short_tokens": len(short_rows),
             "tiles": len(tiles),
+            "processors": driver.processors,
         }
         # The counts fix every length but that of "pages", which goes last, so a graph finds each array where it was.
         arrays: dict[str, NDArray[Any]] = {

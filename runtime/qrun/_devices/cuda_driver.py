@@ -58,7 +58,7 @@ class Driver:
             raise RunError("Running on a GPU needs the driver's bindings. Run: pip install cuda-bindings") from None
         self._api = driver
         self._undo: list[tuple[str, Handle]] = []
-        self.capability = found[index]
+        self.capability, self.processors = found[index], processors(index)
         device = self._call("cuDeviceGet", index)
         self.name: str = self._call("cuDeviceGetName", 256, device).split(b"\0")[0].decode()
         self._context = self._call("cuDevicePrimaryCtxRetain", device)

@@ -43,11 +43,19 @@ def attend(program: Program, stage: AttendStage) -> None:
         options.append(program.vector("sinks", stage.sinks * np.float32(math.log2(math.e))))
     short = [step_input("short_rows"), Argument("count", "short_tokens")]
     each_token, heads = Extent(by="short_tokens"), [Extent(h.kv_heads), Extent(h.batches)]
-    split, whole = Condition("short_tokens", 1, h.shares // 2), Condition("short_tokens", h.shares // 2 + 1)
+    most_split = h.shares // 2
+    split, whole = (
+        Condition("short_tokens", 1, most_split),
+        Condition("short_tokens", max(most_split, h.roomy_tokens) + 1),
+    )
     for to in program.operands(stage.output):
         results = [partials, to.buffer, to.lane_order, *options]
         arguments = [*short, *context, cache, scale, *results]
         program.launch(attention.attend(h), arguments, [each_token, *heads], to.when, whole)
+        if h.roomy_tokens > most_split:
+            roomy = Condition("short_tokens", most_split + 1, h.roomy_tokens)
+            kernel = attention.attend(h, 2 * attention.DECODE_WARPS)
+            program.launch(kernel, arguments, [each_token, *heads], to.when, roomy)
         program.launch(attention.attend(h), arguments, [Extent(h.shares), *heads], to.when, split)
         arguments = [*short, step_input("lengths"), *results]
         program.launch(attention.merge(h), arguments, [each_token, Extent(h.heads)], to.when, split)

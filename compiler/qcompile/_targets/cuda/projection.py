@@ -7,7 +7,7 @@ from qcompile._targets.cuda.program import Program
 from qcompile._targets.draft import NULL, Question, ranges
 from qcompile_kernels.cuda import projection
 from qcompile_kernels.cuda.layout import STRIP_ROWS, pitch
-from qcompile_kernels.cuda.projection import FP8_TOKENS, GemmTile, GemvTile, Projection
+from qcompile_kernels.cuda.projection import FP8_TOKENS, GemvTile, PairedTile, Projection, RingTile
 from qcompile_kernels.cuda.tiles import BUCKETS, Tiling
 from qrun._plan import Argument, Buffer, Condition, Extent
 
@@ -46,7 +46,7 @@ def project(program: Program, stage: ProjectStage) -> None:
 def _gemm(
     program: Program,
     p: Projection,
-    tile: GemmTile,
+    tile: RingTile,
     constants: list[Argument],
     source: Edge,
     written: Argument,
@@ -60,6 +60,8 @@ def _gemm(
         sums = program.buffer("shares", max(Buffer(size, 1), program.buffers.get("shares", Buffer(0, 1))))
     arguments = [*constants, Argument("tensor_map", read.name, tile.tokens), sums, tokens, *factors]
     grid = [Extent(by=source.rows, per=tile.tokens), Extent(-(-p.strips // tile.strips)), Extent(tile.splits)]
+    if isinstance(tile, PairedTile):
+        grid = [Extent(2, by="processors", per=2)]
     program.launch(projection.kernel(p, tile), arguments, grid, when)
     if tile.splits > 1:
         kernel, blocks = projection.join(p, tile.splits)
