@@ -15,6 +15,7 @@ from qcompile._dtypes import resolve
 from qcompile._graph import Routing
 from qcompile._progress import Progress
 from qcompile._reference import evaluate
+from qcompile._tune.steps import make_step
 from qrun._artifact import Artifact
 from qrun._devices import cuda as cuda_device
 from qrun._devices import cuda_driver
@@ -118,6 +119,24 @@ def test_generation_feeds_tokens_back_on_the_device(drivers, tmp_path):
     with qrun.load(compile_for_hopper(case, tmp_path), device="cuda", max_num_seqs=4) as engine:
         reply = engine.generate(prompt, max_tokens=8, temperature=0)
     assert reply == checkpoints.tokenizer().decode(want)
+
+
+@pytest.mark.parametrize("family", [pytest.param(name, marks=() if name == "mistral" else slow) for name in FAMILIES])
+def test_a_chunk_with_no_outputs_runs_less_and_leaves_the_same_behind(family, drivers, tmp_path):
+    logits, launches = [], []
+    with qrun.load(compile_graph(FAMILIES[family](), tmp_path), device="cuda", max_num_seqs=4) as engine:
+        device = engine._runner.device
+        for sampling in (False, True):  # in this order, so that the first finds nothing in the cache
+            device.use("text")
+            for new, context in ((20, 20), (2, 22)):
+                device.submit(make_step(device._plan, 1, new, context, sampling))
+                device.collect()
+            launches.append([launch for chosen in device._program._chosen.values() for launch, _ in chosen])
+            device.submit(make_step(device._plan, 1, 1, 23))
+            device.collect()
+            logits.append(device.logits(1))
+    assert np.isfinite(logits).all() and np.array_equal(*logits)
+    assert launches[0][-1].kernel.rpartition("_")[0] in ("rope", "latent_rope", "delta_decode")
 
 
 @pytest.mark.skipif(cuda_driver.capabilities()[:1] != [90], reason="needs a Hopper GPU")

@@ -52,5 +52,5 @@ DEVICE float2 widen_u4(u32 bits) { return widen_f16(f16::fma(mask_or(bits * 0x10
 template <class Half>
 DEVICE u16 narrow(float value) { return u16(Half::pack(value, 0)); }
 
-DEVICE float times_sigmoid(float x, float of) { return __fdividef(x, 1 + __expf(fminf(-of, 80))); }
+DEVICE float times_sigmoid(float x, float of) { return x * quick_inverse(1 + quick_exp2(of * -1.44269504f)); }
 DEVICE float silu(float x) { return times_sigmoid(x, x); }

@@ -44,6 +44,12 @@ DEVICE float quick_exp2(float x) {
   return x;
 }
 
+// The same for 1 / x.
+DEVICE float quick_inverse(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // (value & mask) | bits in one instruction; given two constants, the compiler would use two.
 DEVICE u32 mask_or(u32 value, u32 mask, u32 bits) {
   u32 result;

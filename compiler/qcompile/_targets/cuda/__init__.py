@@ -23,6 +23,7 @@ def lower(stages: Sequence[Stage], target: str = "sm90", choose: Choose | None =
     for stage in stages:
         _add(program, stage)
         program.fresh_in_fp8.discard(stage.output)
+    program.skip_without_outputs()
     sampling.sample(program, stages[-1].output)
     sources = [kernel.source for kernel in program.kernels.values()]
     return Lowered("cuda", program.weights.packed, sources, program.plan, (*_NOTES, *program.notes))

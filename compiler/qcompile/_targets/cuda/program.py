@@ -12,7 +12,7 @@ from qcompile._stages import (
     Edge,
     Scaling,
 )
-from qcompile._targets.draft import NULL, Choose, Draft, first_guess
+from qcompile._targets.draft import NULL, Choose, Draft, first_guess, step_input
 from qcompile_kernels.cuda import attention
 from qcompile_kernels.cuda.kernel import Unbuilt
 from qcompile_kernels.cuda.layout import STRIP_ROWS, Layout, pitch
@@ -95,6 +95,15 @@ class Program(Draft):
         name = kernel.source.file.removesuffix(".cubin")
         self.kernels[name] = kernel
         self.launches.append(Launch(name, tuple(arguments), tuple(grid), when))
+
+    def skip_without_outputs(self) -> None:
+        """A prompt's earlier chunks leave only cache and state behind, so they end at the last launch that writes it."""
+        slots = {step_input("slots"), step_input("window_slots")}
+        writing = [any(each in slots or each.kind == "state" for each in launch.arguments) for launch in self.launches]
+        if any(writing):
+            for index in range(len(writing) - writing[::-1].index(True), len(writing)):
+                launch = self.launches[index]
+                self.launches[index] = launch._replace(when=(*launch.when, Condition("outputs", 1)))
 
     def buffer(self, name: str, buffer: Buffer) -> Argument:
         self.buffers[name] = buffer
