@@ -97,7 +97,7 @@ class Program(Draft):
         self.launches.append(Launch(name, tuple(arguments), tuple(grid), when))
 
     def skip_without_outputs(self) -> None:
-        """A prompt's earlier chunks leave only cache and state behind, so they end at the last launch that writes it."""
+        """A prompt's earlier chunks leave only cache and state behind, so they end at the last write to either."""
         slots = {step_input("slots"), step_input("window_slots")}
         writing = [any(each in slots or each.kind == "state" for each in launch.arguments) for launch in self.launches]
         if any(writing):
