@@ -1,15 +1,20 @@
 """Time an sm90 artifact's steps on the GPU alone, and show what each kernel adds to them."""
 
 import dataclasses
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from itertools import pairwise
 from pathlib import Path
+from statistics import mean
+from typing import Any
+from unittest.mock import patch
 
 import click
 
 from qcompile._tune.steps import make_step, seconds_per_step
 from qrun._artifact import Artifact, Image
 from qrun._devices.cuda import CudaDevice
-from qrun._devices.cuda_program import Program
+from qrun._devices.cuda_program import Counts, Program
 from qrun._plan import Launch, Plan
 from qrun._step import Limits, Step
 
@@ -31,7 +36,7 @@ def label(launch: Launch) -> str:
 
 
 def print_profile(device: CudaDevice, image: Image, step: Step) -> None:
-    """Kernels overlap, so each one's cost is the time that a step saves without it."""
+    """In small steps kernels overlap, so each one's cost is the time that a step saves without it."""
     launches = list(image.plan.programs["text"])
     use_launches(device, image, launches)
     whole = seconds_per_step(device, step, SECONDS)
@@ -42,6 +47,37 @@ def print_profile(device: CudaDevice, image: Image, step: Step) -> None:
         print(f"    {name:12} {count:3} x {saved / count * 1e6:7.1f} us = {saved * 1e3:6.3f} ms")
     use_launches(device, image, launches, overlap=False)
     print(f"    without dependent launch: {seconds_per_step(device, step, SECONDS) * 1e3:.3f} ms")
+    use_launches(device, image, launches)
+
+
+def print_trace(device: CudaDevice, image: Image, step: Step) -> None:
+    """For large steps, where leaving a kernel out would change the routing, or the power that the others draw."""
+    launches, driver = list(image.plan.programs["text"]), device._driver
+    use_launches(device, image, launches, overlap=False)
+    device.submit(step)
+    device.collect()
+    (chosen,) = device._program._chosen.values()
+    events = [driver._create("cuEventCreate", "cuEventDestroy", 0) for _ in range(len(chosen) + 1)]
+    program, launch = device._program, driver.launch
+
+    def run(counts: Counts, inputs: Mapping[str, int]) -> None:
+        ends = iter(events)
+
+        def launch_and_record(*arguments: Any) -> None:
+            launch(*arguments)
+            driver.record(next(ends))
+
+        driver.record(next(ends))
+        with patch.object(driver, "launch", launch_and_record):
+            program._launch_all(counts, inputs)
+
+    with patch.object(program, "run", run):
+        seconds_per_step(device, step, 3 * SECONDS)
+    times = defaultdict(list)
+    for (ran, _), (start, end) in zip(chosen, pairwise(events), strict=True):
+        times[label(ran)].append(driver._call("cuEventElapsedTime", start, end))
+    for name, each in times.items():
+        print(f"    {name:12} {len(each):3} x {mean(each) * 1e3:7.1f} us = {sum(each):6.3f} ms")
     use_launches(device, image, launches)
 
 
@@ -70,12 +106,13 @@ def main(artifact: Path, shapes: tuple[str, ...], profile: bool) -> None:
     fill_cache(device, image.plan, max(sequences * (context + page_tokens) for sequences, _, context in sizes))
     for sequences, new, context in sizes:
         step = make_step(image.plan, sequences, new, context)
+        seconds_per_step(device, step, SECONDS)  # until the clock settles under the power limit
         seconds = seconds_per_step(device, step, SECONDS)
         print(
             f"{sequences} x {new} new of {context}: {seconds * 1e3:.3f} ms, {sequences * new / seconds:,.0f} tokens/s"
         )
         if profile:
-            print_profile(device, image, step)
+            (print_trace if sequences * new > 16 else print_profile)(device, image, step)
     device.close()
 
 

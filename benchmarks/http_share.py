@@ -36,7 +36,7 @@ def steady_rate(streams: Sequence[Sequence[Arrival]], steps: int) -> float:
 
 async def _served_rate(client: Client, streams: int, context: int, steps: int, greedy: bool) -> float:
     tokens = steps + 2 + (streams - 1) * (1 + context // SMALLEST_STEP)
-    asked = (client.stream(context, tokens, greedy, counted=True) for _ in range(streams))
+    asked = (client.stream(client.prompt(context), tokens, greedy, counted=True) for _ in range(streams))
     return steady_rate(await asyncio.gather(*asked), steps)
 
 

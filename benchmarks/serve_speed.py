@@ -30,11 +30,15 @@ class Client:
         self.session, self.vocabulary = session, vocabulary
         self.random = random.Random(0)
 
+    def prompt(self, tokens: int) -> list[int]:
+        """New each time, so that nothing is cached."""
+        return self.random.choices(range(self.vocabulary), k=tokens)
+
     async def stream(
-        self, prompt_tokens: int, new_tokens: int, greedy: bool = True, counted: bool = False
+        self, prompt: list[int], new_tokens: int, greedy: bool = True, counted: bool = False
     ) -> list[Arrival]:
         request = {
-            "prompt": self.random.choices(range(self.vocabulary), k=prompt_tokens),  # new each time: nothing is cached
+            "prompt": prompt,
             "max_tokens": new_tokens,
             "ignore_eos": True,
             "stream": True,
@@ -57,18 +61,18 @@ class Client:
         return arrivals
 
     async def first_token_seconds(self, prompt_tokens: int) -> float:
-        start = time.perf_counter()
-        return (await self.stream(prompt_tokens, 1))[0].time - start
+        prompt, start = self.prompt(prompt_tokens), time.perf_counter()
+        return (await self.stream(prompt, 1))[0].time - start
 
     async def decode_rate(self, streams: int, prompt_tokens: int, new_tokens: int) -> float:
         """Tokens per second of all streams together, without the time that their prompts take."""
         if streams == 1:
-            arrivals = await self.stream(prompt_tokens, new_tokens)
+            arrivals = await self.stream(self.prompt(prompt_tokens), new_tokens)
             return (new_tokens - 1) / (arrivals[-1].time - arrivals[0].time)
         seconds = []
         for tokens in (1, new_tokens):  # prompts and decoding overlap, so time the prompts alone and subtract
             start = time.perf_counter()
-            await asyncio.gather(*(self.stream(prompt_tokens, tokens) for _ in range(streams)))
+            await asyncio.gather(*(self.stream(self.prompt(prompt_tokens), tokens) for _ in range(streams)))
             seconds.append(time.perf_counter() - start)
         return streams * (new_tokens - 1) / (seconds[1] - seconds[0])
 
@@ -87,9 +91,9 @@ async def measure(
 ) -> dict[str, Any]:
     start = time.perf_counter()
     async with connected(artifact, flags) as client:
-        await client.stream(min(context, 16), 1)
+        await client.stream(client.prompt(min(context, 16)), 1)
         first_token = time.perf_counter() - start
-        await client.stream(context, min(tokens, 8))  # warm up
+        await client.stream(client.prompt(context), min(tokens, 8))  # warm up
         prefill = statistics.median([await client.first_token_seconds(context) for _ in range(repeats)])
         decode = {
             count: statistics.median([await client.decode_rate(count, context, tokens) for _ in range(repeats)])

@@ -156,6 +156,20 @@ def test_dependent_launch_changes_no_bit(family, monkeypatch, tmp_path):
     assert np.array_equal(*runs)
 
 
+@pytest.mark.skipif(cuda_driver.capabilities()[:1] != [90], reason="needs a Hopper GPU")
+def test_a_step_large_enough_for_pairs_of_blocks_matches_transformers(tmp_path):
+    sizes = {"hidden_size": 2048, "intermediate_size": 4096, "num_attention_heads": 16, "max_position_embeddings": 2048}
+    case = checkpoints.gptq(tmp_path / "model", group_size=128, sym=False, **sizes)
+    artifact = qcompile.compile(case.path, target="sm90", output=tmp_path / "artifact", tune="off")
+    tokens = np.random.default_rng(0).integers(300, size=1900).tolist()
+    with qrun.load(artifact, max_num_seqs=2048, kv_cache_memory_bytes=1 << 28) as engine:
+        runs = [engine.logits(tokens) for _ in range(3)]
+        ran = [launch.kernel for chosen in engine._runner.device._program._chosen.values() for launch, _ in chosen]
+    assert sum(name.startswith("paired_gemm") for name in ran) >= 4
+    assert checkpoints.relative_errors(runs[0], case.oracle(tokens)).max() < 0.004
+    assert all(np.array_equal(run, runs[0]) for run in runs)
+
+
 def test_a_wrong_gpu_is_refused_by_name(drivers, monkeypatch, tmp_path):
     artifact = compile_for_hopper(checkpoints.gptq(tmp_path / "model", sym=False), tmp_path)
     plan = artifact / "targets/sm90/plan.json"
