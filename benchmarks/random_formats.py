@@ -157,7 +157,7 @@ def _compressed(layout: str, **weights: Any) -> dict[str, Any]:
         "quant_method": "compressed-tensors",
         "format": layout,
         "config_groups": {"0": group},
-        "ignore": ["lm_head"],
+        "ignore": ["lm_head", r"re:.*mlp\.gate$"],  # vLLM would expect routers packed
     }
 
 
