@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import click
 
-from qcompile._tune.steps import make_step, seconds_per_step
+from qcompile._tune.steps import make_step, require_room, seconds_per_step
 from qrun._artifact import Artifact, Image
 from qrun._devices.cuda import CudaDevice
 from qrun._devices.cuda_program import Counts, Program
@@ -84,6 +84,7 @@ def print_trace(device: CudaDevice, image: Image, step: Step) -> None:
 def fill_cache(device: CudaDevice, plan: Plan, tokens: int) -> None:
     """Real keys and values: a GPU runs cooler, and so faster, on zeros."""
     page_tokens = plan.caches["kv"].page_tokens
+    require_room(device, plan, -(-tokens // 1024) * 1024)
     for stop in range(1024, tokens + 1024, 1024):
         step = make_step(plan, 1, 1024, 1024)
         slots, pages = step.slots + stop - 1024, step.pages + (stop - 1024) // page_tokens

@@ -16,7 +16,8 @@ from qcompile_kernels.cuda import projection
 from qcompile_kernels.source import Binary
 from qcompile_kernels.tuning import Card
 from qrun._devices import cuda as cuda_device
-from qrun._devices import cuda_driver
+from qrun._devices import cuda_driver, cuda_memory
+from qrun._errors import RunError
 from support.encodings import encodings
 from support.graphs import FAMILIES
 
@@ -74,6 +75,15 @@ def test_a_choice_with_wrong_results_is_left_out_however_fast(run, monkeypatch):
     field = [projection.GemmTile(32, 1, 1, most_stages=stages) for stages in (2, 3, 4)]
     winner, (fault,) = run("gemma", ProjectStage, 32, [1, 0.1, 0.5], lambda space: field)
     assert winner == 2 and "up to 3 stages" in fault and "wrong" in fault
+
+
+def test_a_card_with_too_little_free_memory_for_the_trials_context_is_not_run(run, monkeypatch):
+    def one_page(*arguments, divide=cuda_memory.divide_memory):
+        return divide(*arguments)._replace(pages=1)
+
+    monkeypatch.setattr(cuda_memory, "divide_memory", one_page)
+    with pytest.raises(RunError, match="kv cache has room for 64 tokens"):
+        run("hybrid", AttendStage, 1, [1, 0.9])
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)

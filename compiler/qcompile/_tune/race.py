@@ -17,7 +17,7 @@ from qcompile._stages import Stage
 from qcompile._targets.draft import Question
 from qcompile._targets.lowered import Lowered, Packed
 from qcompile._tune import records, trials
-from qcompile._tune.steps import make_step, seconds_per_step
+from qcompile._tune.steps import make_step, require_room, seconds_per_step
 from qcompile_kernels.build import build
 from qcompile_kernels.encoding import STORAGE, widen
 from qcompile_kernels.source import Binary, Source
@@ -53,6 +53,7 @@ class Race:
             cleanup.enter_context(records.timing())
             self._device = open_device(image, self._present.device, self._limits)
             cleanup.callback(self._device.close)
+            require_room(self._device, image.plan, self._limits.context)
             self._fill()
             self._cleanup = cleanup.pop_all()
         return self

@@ -4,6 +4,7 @@ import time
 
 import numpy as np
 
+from qrun._errors import RunError
 from qrun._plan import Plan
 from qrun._step import SAMPLING, Device, Step
 
@@ -32,6 +33,14 @@ def make_step(plan: Plan, sequences: int, new: int, context: int, sampling: bool
         seats=np.arange(sequences, dtype=np.int32),
         long_ropes=np.zeros_like(positions),
     )
+
+
+def require_room(device: Device, plan: Plan, tokens: int) -> None:
+    """Made-up steps take pages without asking, and a GPU does not check them."""
+    for name, group in plan.caches.items():
+        room = (device.window_pages if name == "window" else device.pages) * group.page_tokens
+        if room < tokens:
+            raise RunError(f"The {name} cache has room for {room:,} tokens, not {tokens:,}. Free some GPU memory.")
 
 
 def seconds_per_step(device: Device, step: Step, budget: float) -> float:

@@ -13,7 +13,7 @@ from qcompile_kernels.cuda.projection import DECODE_TOKENS
 
 _NOTES = (
     f"Steps of up to {DECODE_TOKENS} tokens multiply the exact integer codes and scale each group's sum in float32.",
-    "Larger steps, and unquantized matrices of another type, round each weight to the activations' type in registers.",
+    "Larger steps, and unquantized matrices of another type, may round each weight to the activations' type.",
 )
 
 
