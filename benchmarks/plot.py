@@ -24,7 +24,7 @@ def main() -> None:
     for panel, (model, column) in zip(panels, MODELS.items(), strict=True):
         panel.bar_label(panel.barh([row[0] for row in rows], [float(row[column]) for row in rows]), fmt=" %.2f")
         panel.axvline(1, color="black", linewidth=1)
-        panel.set(title=model, xlabel="qrun's speed over vLLM's, on an H200")
+        panel.set(title=model, xlabel="qrun's speed over vLLM's, on an H100")
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].invert_yaxis()
     figure.savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
