@@ -43,12 +43,14 @@ class Case:
     shared: str | None = None
     biased: bool = False
     ordered: bool = False
+    flat: bool = False
     others: dict = field(default_factory=dict)  # encodings, by (expert, role)
 
 
 CASES = {
     # Several warps to a strip and several bands; runs that are whole, short, and more than one to an expert.
     "wide": Case(MXFP4, "bf16", 650, 76, 6, Routing(2, "softmax", True), (1, 2, 3, 16, 24, 150), shared="gated"),
+    "flat": Case(MXFP4, "bf16", 1100, 140, 5, Routing(2, "softmax", True), (17, 19), flat=True),
     "deep": Case(
         GPTQ, "f16", 37, 900, 4, Routing(3, "sigmoid", False, 2.0), (1, 5, 17), ClampedSwiglu(1.5, 1.7), "whole", True
     ),
@@ -98,19 +100,25 @@ def layer(case):
         shared=Edge("shared", case.width) if case.shared else None,
         shared_gated=gated,
     )
-    program = Program("sm90")
+
+    def choose(question, _):
+        space = question.problem.space(question.tokens, Card("sm90", 132))
+        return next(path for path in space if path.flat) if case.flat else space[0]
+
+    program = Program("sm90", choose)
     program.replay_pitch = replay_pitch([stage])
     experts.mix(program, stage)
     return stage, program, [functions for _, functions in made]
 
 
+SORTED = banks.Path("gemv", 8, 8)
 LARGE_BANK = banks.BankShape(Projection(16, 128, MXFP4, "f16", False, "store", "silu", 128, "f32"), 32, 1)
 
 
 @pytest.fixture(scope="module")
 def rig(make_rig):
     kernels = [kernel for case in CASES.values() for kernel in layer(case)[1].kernels.values()]
-    return make_rig([*kernels, banks.gemv(LARGE_BANK, banks.Path("gemv", 8, 8))[0], banks.gemm(LARGE_BANK)[0]])
+    return make_rig([*kernels, banks.gemv(LARGE_BANK, SORTED, late=True)[0], banks.gemm(LARGE_BANK)[0]])
 
 
 def draw(case, tokens):
@@ -190,7 +198,7 @@ def test_a_bank_may_exceed_four_gigabytes(rig, few):
     rig.driver.upload(address := rig.driver.allocate(packed.nbytes), packed)
     source, output = to_bits(rng.standard_normal((1, 128)), "f16"), np.zeros((1, 128), np.float32)
     reads = [source.reshape(-1, 32)[:, LANE_ORDER].copy()] if few else [Boxes(source, 64), Boxes(source, 128)]
-    kernel, _ = banks.gemv(LARGE_BANK, banks.Path("gemv", 8, 8)) if few else banks.gemm(LARGE_BANK)
+    kernel, _ = banks.gemv(LARGE_BANK, SORTED, late=True) if few else banks.gemm(LARGE_BANK)
     bank = struct.pack("<Q", (address - index * packed.nbytes) % 2**64)
     rig.launch(kernel, [1], bank, None, None, np.array([index, 0, 1, 0], np.int32), *reads, output)
     np.testing.assert_allclose(output[:, :16], from_bits(source, "f16") @ values[:16].T, atol=1e-5)

@@ -83,6 +83,7 @@ inline void add_in_place(float* to, float value) { *to += value; }
 inline float quick_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float quick_inverse(float x) { return fabsf(x) > 0x1p126f ? 0 : 1 / x; }
 inline u32 mask_or(u32 value, u32 mask, u32 bits) { return (value & mask) | bits; }
+inline u32 select_bits(u32 mask, u32 where_set, u32 elsewhere) { return (where_set & mask) | (elsewhere & ~mask); }
 
 // A copy spoils its target at once and lands as late as it may, so reading too early or too late gives NaN.
 struct CopyQueue {

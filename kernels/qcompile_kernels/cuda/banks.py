@@ -19,6 +19,7 @@ BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)  # larger steps always take ge
 _SUM_WARPS = 16
 # Each of the two direct kernels takes up to half a processor's shared memory, so that both have weights in flight.
 _WARP_BYTES, _SUM_BYTES = 4864, 110 * 1024
+_GUESSED_BYTES = 24 << 20  # half of L2
 
 
 @dataclass(frozen=True)
@@ -33,14 +34,16 @@ class Path:
     kind: Literal["direct", "gemv", "gemm"]
     turns: int = 0  # chunks to a warp of bank_gemv
     block_warps: int = 0
+    flat: bool = False
 
     def __str__(self) -> str:
-        return f"{self.kind}, {self.turns} turns, {self.block_warps} warps" if self.turns else self.kind
+        sizes = f", {self.turns} turns, {self.block_warps} warps" if self.turns else ""
+        return f"{self.kind}{sizes}{', flat' * self.flat}"
 
 
 GEMM = Path("gemm")
 _DIRECT = [Path("direct", *sizes) for sizes in ((4, 4), (2, 8), (4, 8))]
-_SORTED = [Path("gemv", *sizes) for sizes in ((8, 8), (4, 8))]
+_SORTED = [Path("gemv", *sizes) for sizes in ((8, 8), (4, 8))] + [Path("gemv", 8, n, flat=True) for n in (8, 4)]
 
 
 @dataclass(frozen=True)
@@ -74,12 +77,16 @@ class Mixing:
 
 
 @cache
-def gemv(bank: BankShape, path: Path) -> tuple[Unbuilt, int]:
-    """With the blocks for each pair or run. Short shares spread one token over the GPU; strips share a run's L1."""
+def gemv(bank: BankShape, path: Path, late: bool = False) -> tuple[Unbuilt, int]:
+    """With the blocks for each pair or run. Short shares spread one token over the GPU; strips share a run's L1.
+
+    A `late` kernel must follow one that is not, on the same runs.
+    """
     p, direct = bank.expert, path.kind == "direct"
     warps = min(-(-p.chunks // path.turns), 8)
     jobs = min(max(path.block_warps // warps, 1), p.strips)
-    kernel = _gemv_kernel("bank_gemv", bank, _tile(p, direct, warps, jobs, _WARP_BYTES), jobs, direct=direct)
+    tile = replace(_tile(p, direct, warps, jobs, _WARP_BYTES), flat=path.flat and p.chunks <= warps * path.turns)
+    kernel = _gemv_kernel("bank_gemv", bank, tile, jobs, direct=direct, late=late, guessed_bytes=_GUESSED_BYTES)
     return kernel, -(-p.strips // jobs)
 
 
@@ -101,7 +108,7 @@ def _tile(p: Projection, direct: bool, warps: int, jobs: int, ring_bytes: int) -
     return GemvTile(tokens, warps, depth, max(projection.most_warps(layout, tokens) // (warps * jobs), 1))
 
 
-def _gemv_kernel(name: str, bank: BankShape, tile: GemvTile, jobs: int, **options: bool) -> Unbuilt:
+def _gemv_kernel(name: str, bank: BankShape, tile: GemvTile, jobs: int, **options: int) -> Unbuilt:
     # One token's activations go round a ring of registers. With more tokens, unrolling further spills.
     parameters = projection.parameters(bank.expert, tile) | options | {"unroll": tile.depth if tile.tokens == 1 else 2}
     warps, ring_bytes = jobs * tile.warps, projection.ring_bytes(bank.expert, tile)

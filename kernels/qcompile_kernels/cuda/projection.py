@@ -43,6 +43,7 @@ class GemvTile:
     depth: int
     resident: int = 1  # blocks that must fit one processor's registers
     rolled: bool = False  # unroll only once round the ring: ptxas overlaps a longer run of chunks until it spills
+    flat: bool = False  # unroll in full, and make room for that by holding one chunk's activations at a time
 
     def __str__(self) -> str:
         size = f"{self.tokens} tokens, {self.warps} warps, depth {self.depth}, {self.resident} resident"

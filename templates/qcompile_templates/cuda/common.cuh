@@ -43,7 +43,7 @@ DEVICE float2 widen_f16(u32 bits) { return {f16::low(bits), f16::high(bits)}; }
 DEVICE float2 widen_bf16(u32 bits) { return {bf16::low(bits), bf16::high(bits)}; }
 DEVICE float2 widen_e4m3(u32 bits) { return widen_f16(f16_from_e4m3(bits)); }
 DEVICE float2 widen_e8m0(u32 bits) {
-  return {fmaxf(__uint_as_float((bits & 255) << 23), 0x1p-127f), fmaxf(__uint_as_float(bits >> 8 << 23), 0x1p-127f)};
+  return {fmaxf(fabsf(__uint_as_float(bits << 23)), 0x1p-127f), fmaxf(__uint_as_float(bits >> 8 << 23), 0x1p-127f)};
 }
 // Integers go by way of an f16's mantissa, as the conversion instruction is slow.
 DEVICE float2 widen_i8(u32 bits) { return widen_f16(f16::fma(__byte_perm(bits ^ 0x8080, 0x64, 0x4140), 0x3c003c00, 0xe480e480)); }

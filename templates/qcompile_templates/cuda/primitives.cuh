@@ -56,6 +56,11 @@ DEVICE u32 mask_or(u32 value, u32 mask, u32 bits) {
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
   return result;
 }
+DEVICE u32 select_bits(u32 mask, u32 where_set, u32 elsewhere) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xe2;" : "=r"(result) : "r"(where_set), "r"(mask), "r"(elsewhere));
+  return result;
+}
 
 // The two E4M3 numbers in the low half.
 DEVICE u32 f16_from_e4m3(u32 bytes) {

@@ -96,7 +96,7 @@ class _Sorted:
         results, inners = self._rows("results", stage.output), [Operand(inner, self.lane_order, when)]
         for bank in stage.down:
             read = inner if bank.orders is None else self._gather(bank, stage.inner, inners, already_sorted=True)
-            self._multiply(bank, stage.inner, read, stage.output, results)
+            self._multiply(bank, stage.inner, read, stage.output, results, late=True)
 
         kernel, blocks = routing.combine(stage.output.width, self.chosen)
         arguments = [self.choices, self.places, results, *_shared(program, stage), program.edge(stage.output)]
@@ -124,11 +124,13 @@ class _Sorted:
                 program.launch(kernel, arguments, [self.pairs], when)
         return gathered
 
-    def _multiply(self, bank: Bank, source: Edge, read: Argument, output: Edge, written: Argument) -> None:
+    def _multiply(
+        self, bank: Bank, source: Edge, read: Argument, output: Edge, written: Argument, late: bool = False
+    ) -> None:
         shape, experts = _shape(self.stage, bank, source, output), self.stage.count
         tables = [*_constants(self.program, bank), self._members(bank), self.runs]
         if self.few:
-            (kernel, blocks), reads = banks.gemv(shape, self.path), [read]
+            (kernel, blocks), reads = banks.gemv(shape, self.path, late), [read]
         else:
             kernel, blocks = banks.gemm(shape)
             reads = [Argument("tensor_map", read.name, rows) for rows in (self.run_rows // 2, self.run_rows)]
@@ -139,7 +141,8 @@ class _Sorted:
         for runs, low, high in bounds:
             if when := _narrowed(self.when, low, high):
                 grid = [runs, Extent(blocks)] if self.few else [Extent(blocks), runs]
-                self.program.launch(kernel, arguments, grid, when)
+                likely = [_int(experts if low > sparse else 0)] if self.few and not late else []
+                self.program.launch(kernel, [*arguments, *likely], grid, when)
 
 
 def _narrowed(when: Condition, low: int, high: int | None) -> Condition | None:
