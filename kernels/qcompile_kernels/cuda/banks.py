@@ -43,7 +43,7 @@ class Path:
 
 GEMM = Path("gemm")
 _DIRECT = [Path("direct", *sizes) for sizes in ((4, 4), (2, 8), (4, 8))]
-_SORTED = [Path("gemv", *sizes) for sizes in ((8, 8), (4, 8))] + [Path("gemv", 8, n, flat=True) for n in (8, 4)]
+_SORTED = [Path("gemv", 8, 8), Path("gemv", 4, 8), Path("gemv", 8, 4, flat=True)]
 
 
 @dataclass(frozen=True)
