@@ -15,7 +15,7 @@ _LEAST_TASKS = 2  # for each core, so that reading abreast leaves none idle
 class Reading(NamedTuple):
     """How decode gets its weights from memory."""
 
-    prefetch: int = 4096  # bytes ahead; 0 leaves it to the hardware
+    prefetch: int = 8192  # bytes ahead; 0 leaves it to the hardware
     abreast: int = 1  # panels that a lone token reads at once
 
     def __str__(self) -> str:
@@ -53,8 +53,8 @@ class Scheduling:
     def space(self, tokens: int, card: Card) -> list[Reading] | list[Run]:
         if tokens > DECODE_TOKENS:
             return [Run(), Run(48), Run(192), Run(24)]  # multiples of every set's largest tile
-        alone = [Reading(), Reading(2048), Reading(0)]
-        abreast = [Reading(1024, 3), Reading(0, 4), Reading(0, 3), Reading(1024, 4), Reading(2048, 2), Reading(0, 2)]
+        alone = [Reading(), Reading(4096), Reading(0)]
+        abreast = [Reading(1024, 3), Reading(0, 4), Reading(0, 3), Reading(4096, 3), Reading(4096, 2), Reading(0, 2)]
         abreast = [each for each in abreast if self.rows >= PANEL * each.abreast * _LEAST_TASKS * card.processors]
         # Only there is reading abreast known to be faster.
         return abreast + alone if card.capability.endswith("avx2") else alone + abreast

@@ -31,8 +31,9 @@ INLINE const u8 *source_row(const Project *a, i64 row) {
     return a->source + (a->picked ? a->picked[row] : row) * a->source_bytes;
 }
 
+// Into the second-level cache. Into the first, a Zen 4 decodes a quarter slower.
 INLINE void prefetch_ahead(const u8 *weights, i64 ahead, int size) {
-    if (ahead) UNROLL for (int i = 0; i < size; i += LINE) __builtin_prefetch(weights + ahead + i);
+    if (ahead) UNROLL for (int i = 0; i < size; i += LINE) __builtin_prefetch(weights + ahead + i, 0, 2);
 }
 
 // The gate rows that feed a panel's outputs from `i` on. Their up rows are GATE_RUN further.
