@@ -27,10 +27,11 @@ def compile(
     tune: Literal["off", "auto", "full"] | None = None,
     tune_budget: float | None = None,
     tuning: str | PathLike[str] | None = None,
+    ptx: bool = False,
 ) -> Path:
     """Compile `model`, a folder, a file or a Hugging Face id, and return the artifact's folder.
 
-    target         "cpu", "sm90", or several; by default the GPU present if it is supported, or else "cpu"
+    target         "cpu", a GPU such as "sm86", or several; by default the GPU present if it is supported, or else "cpu"
     output         by default artifacts/<model>-<target>; an older artifact there is replaced
     dtype          "auto", "bf16" or "fp16": the type of a GPU's activations, and of the key and value cache
     quantize       round the matrices that the checkpoint holds unquantized
@@ -42,8 +43,9 @@ def compile(
     tune           "off" uses no records; "auto", the default, times what has none, on a GPU; "full" times everything
     tune_budget    the most seconds to spend timing
     tuning         a file of records that were made on another machine
+    ptx            also ship PTX, so that a newer card can run a target's code
 
-    With any of the last three, `model` may be an artifact. It is tuned in place, or into `output`.
+    With `tune`, `tune_budget` or `tuning`, `model` may be an artifact. It is tuned in place, or into `output`.
     `trust_remote_code` and `quantization` are accepted for other engines' sake, and only add a note to the report.
     Prints nothing: decisions and warnings go to the artifact's report.json. Raises CompileError on bad input.
     """
@@ -64,5 +66,6 @@ def compile(
         tune=tune,
         tune_budget=tune_budget,
         tuning=tuning,
+        ptx=ptx,
     )
     return _pipeline.compile_model(model, options).path

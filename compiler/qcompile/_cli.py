@@ -31,8 +31,10 @@ def _show_version(context: click.Context, _: click.Parameter, wanted: bool) -> N
     "--target",
     metavar="T[,T...]",
     multiple=True,
-    help="cpu or sm90 (also sm_90, 9.0, h100, h200). Default: the GPU present if it is supported, else cpu.",
+    help="cpu, sm70, sm75, sm80, sm86, sm89, sm90, sm100, sm103, sm120 or sm121. sm_90, 9.0 and cards such as h100 "
+    "work too. Default: the GPU present if it is supported, else cpu.",
 )
+@click.option("--ptx", is_flag=True, help="Also ship PTX, so that a newer card can run a target's code.")
 @click.option(
     "-o",
     "--output",

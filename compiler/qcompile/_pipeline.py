@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 Quantize = Literal["int8", "int4"] | None
 _NO_FP8 = (
-    "--activations fp8 has no effect on {}: it needs a GPU, and dense projections whose weights are FP8 or 4-bit "
+    "--activations fp8 has no effect on {}: it needs sm90, and dense projections whose weights are FP8 or 4-bit "
     "integers, with 128 or more columns to a scale."
 )
 
@@ -40,6 +40,7 @@ class Options:
     notes: tuple[str, ...] = ()  # on flags that other engines need, and that change nothing here
     fp8: bool = False
     tuning: Settings | None = None  # if any flag of tuning was given
+    ptx: bool = False
 
     @staticmethod
     def parse(
@@ -58,6 +59,7 @@ class Options:
         tune: str | None = None,
         tune_budget: float | None = None,
         tuning: str | PathLike[str] | None = None,
+        ptx: bool = False,
     ) -> "Options":
         if quantize not in (None, "int8", "int4"):
             raise CompileError(f"Cannot quantize to {quantize!r}. Use int8 or int4.")
@@ -70,8 +72,12 @@ class Options:
             notes.append(
                 "--quantization has no effect: formats are read from the checkpoint. --quantize rounds weights."
             )
+        targets = _targets.parse(target)
+        if ptx:
+            targets, remarks = _targets.for_ptx(targets)
+            notes += remarks
         return Options(
-            targets=_targets.parse(target),
+            targets=targets,
             output=None if output is None else Path(os.path.expanduser(output)),
             dtype=_dtypes.parse(str(dtype).lower().removeprefix("torch.")),
             quantize=cast(Quantize, quantize),
@@ -82,6 +88,7 @@ class Options:
             notes=tuple(notes),
             fp8=activations == "fp8",
             tuning=None if tunes == (None, None, None) else Settings.parse(*tunes),
+            ptx=bool(ptx),
         )
 
 
@@ -123,6 +130,7 @@ def read(model: str | PathLike[str], options: Options, dry_run: bool = False) ->
         dry_run=dry_run,
     )
     flags = checkpoint.source["flags"] | ({"dtype": options.dtype} if options.dtype else {})
+    flags |= {"ptx": True} if options.ptx else {}
     notes = [*options.notes, *checkpoint.notes]
     if options.fp8:
         flags |= {"activations": "fp8"}
@@ -133,7 +141,8 @@ def read(model: str | PathLike[str], options: Options, dry_run: bool = False) ->
 def program_for(
     checkpoint: _checkpoint.Checkpoint, target: str, options: Options, peaks: _dtypes.Peaks | None = None
 ) -> Program:
-    return prepare(checkpoint.graph, target, options.dtype, peaks, checkpoint.dtype, options.fp8, options.tuning)
+    types = options.dtype, peaks, checkpoint.dtype, options.fp8
+    return prepare(checkpoint.graph, target, *types, options.tuning, options.ptx)
 
 
 def compile_checkpoint(checkpoint: _checkpoint.Checkpoint, options: Options, progress: Progress) -> Compiled:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
 
 from qcompile import _dtypes, _targets
 from qcompile._errors import CompileError
@@ -18,7 +19,7 @@ from qcompile._tune.tuner import Settings, Tuner
 from qcompile_kernels.build import build, toolchain_version
 from qcompile_kernels.encoding import Float
 from qcompile_kernels.source import Binary, Source, ToolchainError
-from qrun._plan import Plan
+from qrun._plan import Plan, ptx_file
 
 Binaries = Mapping[Source, Binary]
 
@@ -31,6 +32,16 @@ class Program:
     lowered: Lowered
     tuner: Tuner
     long_rope: int
+    ptx: bool = False
+
+    def kernel_files(self, binaries: Binaries) -> dict[str, str | bytes]:
+        """By name. The sources are for inspection only."""
+        files: dict[str, str | bytes] = {source.file: binaries[source].image for source in self.lowered.sources}
+        for source in self.lowered.sources:
+            if source.toolchain == "nvrtc":
+                files |= {f"{PurePosixPath(source.file).stem}.cu": source.text, **dict(source.headers)}
+                files |= {ptx_file(source.file): binaries[source].ptx} if self.ptx else {}
+        return files
 
     @property
     def weights_file(self) -> str:
@@ -45,28 +56,30 @@ def prepare(
     declared: Float | None = None,
     fp8: bool = False,
     tuning: Settings | None = None,
+    ptx: bool = False,
 ) -> Program:
     dtypes = _dtypes.resolve(graph, target, dtype, peaks, declared)
     if fp8:
         dtypes = _dtypes.with_fp8(dtypes, graph, target)
-    return lower(Tuner(target, tuning or Settings()), dtypes, fuse(graph, dtypes), graph.long_rope)
+    return lower(Tuner(target, tuning or Settings()), dtypes, fuse(graph, dtypes), graph.long_rope, ptx)
 
 
-def lower(tuner: Tuner, dtypes: _dtypes.Dtypes, stages: Sequence[Stage], long_rope: int) -> Program:
+def lower(tuner: Tuner, dtypes: _dtypes.Dtypes, stages: Sequence[Stage], long_rope: int, ptx: bool = False) -> Program:
+    ptx = ptx and _targets.takes_ptx(tuner.target)
     tuner.forget()
     lowered = _targets.lower(stages, tuner.target, tuner.choose)
 
     def plan(binaries: Mapping[str, Binary]) -> Plan:
-        return lowered.plan(binaries)._replace(long_rope=long_rope)
+        return lowered.plan(binaries)._replace(long_rope=long_rope, ptx=ptx)
 
-    return Program(tuner.target, dtypes, stages, replace(lowered, plan=plan), tuner, long_rope)
+    return Program(tuner.target, dtypes, stages, replace(lowered, plan=plan), tuner, long_rope, ptx)
 
 
 def tuned(program: Program, progress: Progress) -> Program:
     """With the kernels that were fastest here, if its settings ask for any to be timed."""
     if not program.tuner.measure(progress):
         return program
-    return lower(program.tuner, program.dtypes, program.stages, program.long_rope)
+    return lower(program.tuner, program.dtypes, program.stages, program.long_rope, program.ptx)
 
 
 def weights_files(programs: Iterable[Program]) -> dict[str, dict[str, Packed]]:

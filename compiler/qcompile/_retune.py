@@ -42,7 +42,9 @@ def _restore(artifact: Artifact, target: str, settings: Settings) -> Program:
         stages = _stages_file.from_bytes(artifact.read(_stages_file.stages_file(target)))
     except (FileNotFoundError, LookupError, TypeError):
         raise refusal from None
-    program = _program.lower(Tuner(target, settings), Dtypes({}, "f16", ()), stages, image.plan.long_rope)
+    program = _program.lower(
+        Tuner(target, settings), Dtypes({}, "f16", ()), stages, image.plan.long_rope, image.plan.ptx
+    )
     for name, packed in program.lowered.weights.items():
         start, stop = image.tensors.get(name, (0, 0))
         if not 0 <= stop - start - packed.size < WEIGHT_ALIGNMENT:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qcompile import _report, _stages_file, _weights_file
@@ -77,11 +77,7 @@ def _weights_size(programs: Sequence[Program]) -> int:
 
 def write_program(folder: Folder, program: Program, binaries: Binaries) -> Plan:
     sources = program.lowered.sources
-    files: dict[str, str | bytes] = {source.file: binaries[source].image for source in sources}
-    for source in sources:
-        if source.toolchain == "nvrtc":  # for inspection only: the runtime compiles nothing
-            files |= {f"{PurePosixPath(source.file).stem}.cu": source.text, **dict(source.headers)}
-    for name, content in files.items():
+    for name, content in program.kernel_files(binaries).items():
         folder.write(kernel_file(program.target, name), content)
     plan = program.lowered.plan({source.file: binaries[source] for source in sources})
     folder.write(plan_file(program.target), plan.to_json())

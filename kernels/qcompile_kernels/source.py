@@ -23,3 +23,4 @@ class Source:
 class Binary:
     image: bytes
     facts: dict[str, int] = field(default_factory=dict)  # what only the toolchain knows, such as shared memory
+    ptx: bytes = b""

@@ -27,7 +27,7 @@ VALUED = (
     "tune_budget",
     "tuning",
 )
-SWITCHES = ("trust_remote_code", "dry_run")
+SWITCHES = ("ptx", "trust_remote_code", "dry_run")
 _SHORT = {"output": ["-o"], "quantization": ["-q"]}
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 

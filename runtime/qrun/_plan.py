@@ -28,6 +28,10 @@ REPLAYING, REPLAY = "replaying", "replay"
 REPLAY_ROWS = 128
 
 
+def ptx_file(cubin: str) -> str:
+    return cubin.removesuffix(".cubin") + ".ptx"
+
+
 class Argument(NamedTuple):
     """One kernel parameter.
 
@@ -131,6 +135,8 @@ class Plan(NamedTuple):
     state_bytes: tuple[int, ...] = ()  # of one seat, for each recurrent layer; position 0 ignores what a seat holds
     routers: tuple[Router, ...] = ()
     long_rope: int = 0  # if set, a sequence of more tokens than this takes the long rope, at all its positions
+    cuda: int = 0  # the release that built a GPU's kernels, such as 12090 for 12.9
+    ptx: bool = False  # whether each kernel also has a `ptx_file`, which a newer GPU's driver can compile
 
     def inputs(self) -> set[str]:
         """The step's arrays that some launch reads."""

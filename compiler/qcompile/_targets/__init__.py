@@ -42,6 +42,20 @@ def parse(requested: str | Sequence[str] | None) -> tuple[str, ...]:
     return tuple(target for target in SUPPORTED if target in chosen)
 
 
+def takes_ptx(target: str) -> bool:
+    """Hopper's own instructions are on no newer card."""
+    return target not in ("cpu", "sm90")
+
+
+def for_ptx(targets: tuple[str, ...]) -> tuple[tuple[str, ...], list[str]]:
+    """The targets that let every newer card run a bundle, and notes on that."""
+    if targets == ("cpu",):
+        return targets, ["--ptx has no effect on cpu."]
+    if "sm90" not in targets or any(takes_ptx(each) and int(each[2:]) <= 100 for each in targets):
+        return targets, []
+    return parse([*targets, "sm89"]), ["--ptx adds the target sm89, because no newer card has sm90's instructions."]
+
+
 def default() -> str:
     from qrun._devices import cuda_driver
 
