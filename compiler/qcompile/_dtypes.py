@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
+from qcompile import _rescale
 from qcompile._errors import CompileError
 from qcompile._graph import (
     Attention,
@@ -19,12 +20,11 @@ from qcompile._graph import (
     matrices_of,
 )
 from qcompile._matrix import Matrix
+from qcompile._rescale import F16_MAX, F16_SMALLEST_PEAK, HEADROOM, Scales
+from qcompile._rescale import Peaks as Peaks
+from qcompile_kernels.cuda.chips import CHIPS
 from qcompile_kernels.cuda.projection import FP8_TOKENS, takes_fp8
 from qcompile_kernels.encoding import Float, Scale
-
-F16_MAX = 65504.0
-HEADROOM = 8  # the reference sees one short text, and others reach further
-F16_SMALLEST_PEAK = 2.0**-10  # below this, most of a tensor's numbers are subnormal in f16 and lose their digits
 
 _SPELLINGS: dict[str, Float | None] = {"auto": None, "bf16": "bf16", "bfloat16": "bf16"}
 _SPELLINGS |= dict.fromkeys(("fp16", "f16", "float16", "half"), "f16")
@@ -34,8 +34,6 @@ _ROLES: dict[type, str] = {
     DeltaNet: "recurrent output",
     Gate: "gated activations",
 }
-
-Peaks = Mapping[Value | Matrix, float]  # the largest magnitude that the reference met in each
 
 
 class Choice(NamedTuple):
@@ -59,6 +57,7 @@ class Dtypes:
     cache: Float
     choices: Sequence[Choice]
     fp8: bool = False  # whether some projections round their inputs to E4M3
+    scales: Scales = field(default_factory=dict)
 
     @property
     def rounding(self) -> Rounding:
@@ -81,6 +80,14 @@ def resolve(
     `declared` is the config's type. It decides nothing, since tensors often differ from it, but the reasons mention it.
     """
     peaks = peaks or {}
+    narrow = target != "cpu" and not CHIPS[target].has_bf16
+    scales = _rescale.choose(graph, peaks, target) if narrow else {}
+
+    def choose(stored: str | None, tensors: Sequence[Value | Matrix], wide: Float) -> tuple[Float, str, bool]:
+        if narrow:
+            return "f16", f"{target} has no bf16{_rescale.explain(tensors, scales, peaks)}", requested == "bf16"
+        return _choose(requested, stored, tensors, peaks, wide)
+
     choices = [Choice("residual stream, accumulators, softmax and logits", "f32", "sums are always kept in f32")]
     choices += _stored_types(graph, declared)
     edges: dict[Value, Float] = {}
@@ -99,22 +106,22 @@ def resolve(
             matrices = [matrix for readers in sources.values() for matrix in readers]
             # Weights are converted to their input's type, so they must fit it too.
             weights = [matrix for matrix in matrices if matrix.encoding.values != "f16"]
-            dtype, reason, repaired = _choose(requested, stored, [*sources, *weights], peaks, "bf16")
+            dtype, reason, repaired = choose(stored, [*sources, *weights], "bf16")
             edges |= dict.fromkeys(sources, dtype)
             reason += _consequences(dtype, matrices, declared)
             choices.append(Choice(f"{role} ({stored} weights)", dtype, reason, repaired))
-    cache, reason, repaired = _choose(requested, None, cached, peaks, "f32" if target == "cpu" else "bf16")
+    cache, reason, repaired = choose(None, cached, "f32" if target == "cpu" else "bf16")
     choices.append(Choice("latent cache" if latents else "key and value cache", cache, reason, repaired))
     if latents:
         reason = "unpacked to 16 bits, because the absorbed form multiplies along the axis that has no groups"
         choices.append(Choice("kv_b_proj", absorbed_type(cache), reason))
-    return Dtypes(edges, cache, choices)
+    return Dtypes(edges, cache, choices, scales=scales)
 
 
 def fp8_inputs(graph: Graph, target: str) -> int:
     """How many projections --activations fp8 applies to. The head and the experts keep their types."""
     weights = (operation.weight for operation in graph.operations[:-1] if isinstance(operation, Linear))
-    return 0 if target == "cpu" else sum(takes_fp8(weight.encoding) for weight in weights)
+    return sum(takes_fp8(weight.encoding) for weight in weights) if target == "sm90" else 0
 
 
 def with_fp8(dtypes: Dtypes, graph: Graph, target: str) -> Dtypes:

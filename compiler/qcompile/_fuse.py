@@ -14,6 +14,7 @@ from qcompile._graph import Affine, Graph, Linear, Norm, Operation, Rope, Value,
 from qcompile._matrix import Matrix, narrowed, stack
 from qcompile._stages import Edge, ProjectStage, Scaling, Stage
 from qcompile_kernels.cuda.projection import takes_fp8
+from qcompile_kernels.gains import Gains
 
 _Kind = TypeVar("_Kind", bound=Operation)
 
@@ -121,11 +122,12 @@ class _Fuser:
     def store(self, linears: Sequence[Linear], output: Edge) -> None:
         """Side by side in `output`. Neighbours that can share a kernel become one matrix."""
         column = 0
-        for (source, _), neighbours in groupby(linears, lambda linear: (linear.source, linear.weight.kind)):
+        for (source, _, gains), neighbours in groupby(linears, _kind):
             run = list(neighbours)
             weight, biases = stack([linear.weight for linear in run]), _biases(run)
             bias = np.concatenate(biases) if biases else None
-            self.stages.append(ProjectStage(output, self.operand(source, weight), weight, bias, "store", column))
+            operand = self.operand(source, weight)
+            self.stages.append(ProjectStage(output, operand, weight, bias, "store", column, gains=gains))
             column += weight.rows
 
     def rotated(self, value: Value, head_size: int) -> tuple[Value, Scaling | None, Rope]:
@@ -181,14 +183,16 @@ class _Fuser:
 
     def gate(self, operation: _graph.Gate) -> None:
         gate, up = self.claim(operation.gate, Linear), self.claim(operation.up, Linear)
-        if (gate.source, gate.weight.kind) != (up.source, up.weight.kind):
+        if _kind(gate) != _kind(up):
             both = Edge("gate_up", 2 * operation.output.width)
             self.store([gate, up], both)
-            self.stages.append(_stages.GateStage(self.write(operation.output, "hidden"), both, operation.activation))
+            output = self.write(operation.output, "hidden")
+            self.stages.append(_stages.GateStage(output, both, operation.activation, operation.gain))
             return
         weight, bias = _banks.gated(Affine(gate.weight, gate.bias), Affine(up.weight, up.bias))
         source, output = self.operand(gate.source, weight), self.write(operation.output, "hidden")
-        self.stages.append(ProjectStage(output, source, weight, bias, "gate", activation=operation.activation))
+        gains = gate.gains._replace(gated=operation.gain)
+        self.stages.append(ProjectStage(output, source, weight, bias, "gate", 0, operation.activation, gains=gains))
 
     def add(self, add: _graph.Add) -> None:
         residual = self.read(add.residual)
@@ -203,7 +207,9 @@ class _Fuser:
             case _:
                 update = self.claim(add.update, Linear)
                 source = self.operand(update.source, update.weight)
-                self.stages.append(ProjectStage(residual, source, update.weight, update.bias, "add"))
+                self.stages.append(
+                    ProjectStage(residual, source, update.weight, update.bias, "add", gains=update.gains)
+                )
         self.held[residual] = add.output
 
     def experts(self, layer: _graph.Experts, residual: Edge) -> None:
@@ -215,14 +221,18 @@ class _Fuser:
                 source=self.read(layer.source),
                 logits=logits,
                 routing=layer.routing,
-                first=_banks.first_banks(layer),
+                first=tuple(replace(bank, gains=layer.first_gains) for bank in _banks.first_banks(layer)),
                 inner=Edge("inner", layer.inner.width, self.dtypes.edges.get(layer.inner, "f32")),
-                down=_banks.down_banks(layer),
+                down=tuple(replace(bank, gains=layer.down_gains) for bank in _banks.down_banks(layer)),
                 activation=layer.activation,
                 shared=shared,
                 shared_gated=layer.shared_gate is not None,
             )
         )
+
+
+def _kind(linear: Linear) -> tuple[Value, object, Gains]:
+    return linear.source, linear.weight.kind, linear.gains
 
 
 def _whole(norm: Norm) -> Scaling:

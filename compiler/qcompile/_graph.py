@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from qcompile._matrix import Matrix
 from qcompile_kernels.activation import Activation
+from qcompile_kernels.gains import NO_GAINS, Gains
 
 Vector = NDArray[np.float32]
 
@@ -43,6 +44,7 @@ class Linear:
     source: Value
     weight: Matrix
     bias: Vector | None = None
+    gains: Gains = NO_GAINS  # these, and those of Gate and Experts, come only from `_rescale`, after the reference
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,6 +170,7 @@ class Gate:
     gate: Value
     up: Value
     activation: Activation
+    gain: float = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,6 +210,8 @@ class Experts:
     activation: Activation
     shared: Value | None = None
     shared_gate: Value | None = None  # one wide; without it, `shared` is added whole
+    first_gains: Gains = NO_GAINS  # of the gates and the ups
+    down_gains: Gains = NO_GAINS
 
     @property
     def inner(self) -> Value:

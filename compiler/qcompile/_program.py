@@ -12,6 +12,7 @@ from qcompile._errors import CompileError
 from qcompile._fuse import fuse
 from qcompile._graph import Graph
 from qcompile._progress import Progress
+from qcompile._rescale import rescaled
 from qcompile._stages import Stage
 from qcompile._targets.lowered import Lowered, Packed
 from qcompile._threads import thread_pool
@@ -61,7 +62,9 @@ def prepare(
     dtypes = _dtypes.resolve(graph, target, dtype, peaks, declared)
     if fp8:
         dtypes = _dtypes.with_fp8(dtypes, graph, target)
-    return lower(Tuner(target, tuning or Settings()), dtypes, fuse(graph, dtypes), graph.long_rope, ptx)
+    return lower(
+        Tuner(target, tuning or Settings()), dtypes, fuse(rescaled(graph, dtypes.scales), dtypes), graph.long_rope, ptx
+    )
 
 
 def lower(tuner: Tuner, dtypes: _dtypes.Dtypes, stages: Sequence[Stage], long_rope: int, ptx: bool = False) -> Program:
@@ -70,7 +73,9 @@ def lower(tuner: Tuner, dtypes: _dtypes.Dtypes, stages: Sequence[Stage], long_ro
     lowered = _targets.lower(stages, tuner.target, tuner.choose)
 
     def plan(binaries: Mapping[str, Binary]) -> Plan:
-        return lowered.plan(binaries)._replace(long_rope=long_rope, ptx=ptx)
+        built = any(binary.image for binary in binaries.values())  # a dry run needs no toolchain
+        cuda = _targets.cuda_release(tuner.target) if built else 0
+        return lowered.plan(binaries)._replace(long_rope=long_rope, cuda=cuda, ptx=ptx)
 
     return Program(tuner.target, dtypes, stages, replace(lowered, plan=plan), tuner, long_rope, ptx)
 
@@ -90,10 +95,12 @@ def weights_files(programs: Iterable[Program]) -> dict[str, dict[str, Packed]]:
     return files
 
 
-def toolchains(programs: Iterable[Program]) -> dict[str, str]:
+def toolchains(programs: Sequence[Program]) -> dict[str, str]:
     """The version of each one that the programs need."""
     names = sorted({source.toolchain for program in programs for source in program.lowered.sources})
     try:
+        for program in programs:
+            _targets.cuda_release(program.target)
         return {name: toolchain_version(name) for name in names}
     except ToolchainError as error:
         raise CompileError(str(error)) from error

@@ -158,7 +158,8 @@ def _warnings(reference: "Reference", answers: Answers, programs: Sequence[Progr
         )
     for program in programs:
         warnings += [
-            f"{program.target}: {choice.what}: using {choice.dtype} despite --dtype fp16, because {choice.reason}."
+            f"{program.target}: {choice.what}: using {choice.dtype} despite "
+            f"--dtype {'bf16' if choice.dtype == 'f16' else 'fp16'}, because {choice.reason}."
             for choice in program.dtypes.choices
             if choice.repaired
         ]

@@ -10,6 +10,7 @@ from qcompile._graph import DeltaRule, Latent, Routing, Vector
 from qcompile._matrix import Matrix
 from qcompile_kernels.activation import Activation
 from qcompile_kernels.encoding import Float
+from qcompile_kernels.gains import NO_GAINS, Gains
 
 GATE_RUN = 8  # a gated matrix alternates this many gate rows with as many up rows
 BANK_ROWS = 32  # each expert of a bank starts on a multiple of this, which suits every layout
@@ -95,6 +96,7 @@ class ProjectStage:
     column: int = 0
     activation: Activation = "silu"
     fp8: bool = False  # whether large steps round the source to E4M3
+    gains: Gains = NO_GAINS
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +106,7 @@ class GateStage:
     output: Edge
     source: Edge
     activation: Activation
+    gain: float = 1.0  # multiplies the result
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,6 +167,7 @@ class Bank:
     orders: NDArray[np.int32] | None  # [len(experts), columns]: each one's act-order, as in a PermuteStage
     epilogue: Literal["store", "gate"]
     column: int = 0
+    gains: Gains = NO_GAINS
 
     @property
     def stride(self) -> int:

@@ -14,9 +14,10 @@ from qcompile._matrix import Matrix
 from qcompile._stages import Stage
 from qcompile_kernels.activation import ClampedSwiglu
 from qcompile_kernels.encoding import Block, Encoding
+from qcompile_kernels.gains import Gains
 
 _PARTS = (_stages.Edge, _stages.Scaling, _stages.Bank, _graph.Routing, _graph.Latent, _graph.DeltaRule)
-_CLASSES = {each.__name__: each for each in (*get_args(Stage), *_PARTS, Matrix, Encoding, ClampedSwiglu)}
+_CLASSES = {each.__name__: each for each in (*get_args(Stage), *_PARTS, Matrix, Encoding, ClampedSwiglu, Gains)}
 _STAGES = "stages.json"
 
 

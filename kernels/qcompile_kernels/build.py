@@ -17,6 +17,8 @@ from pathlib import Path
 
 from qcompile_kernels.source import Binary, Source, ToolchainError
 
+_ENTRY_FORMAT = 2
+
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("QCOMPILE_CACHE"):
@@ -33,7 +35,7 @@ def build(sources: Sequence[Source], done: Callable[[bool], None] = lambda cache
     """Return each source's binary, by file. `done` is told of each one, and whether the cache had it."""
 
     def fetch(source: Source) -> Binary:
-        key = json.dumps([toolchain_version(source.toolchain), astuple(source)])
+        key = json.dumps([_ENTRY_FORMAT, toolchain_version(source.toolchain), astuple(source)])
         entry = cache_folder() / "kernels" / hashlib.sha256(key.encode()).hexdigest()
         cached = _load(entry)
         binary = cached or _build_apart(source)
@@ -52,19 +54,20 @@ def build(sources: Sequence[Source], done: Callable[[bool], None] = lambda cache
 
 
 def _load(entry: Path) -> Binary | None:
-    """An entry is a checksum, a line of facts and the image. A damaged one is a miss."""
+    """An entry is a checksum, a line of facts, the image and any PTX. A damaged one is a miss."""
     try:
         checksum, _, body = entry.read_bytes().partition(b"\n")
     except OSError:
         return None
     if hashlib.sha256(body).hexdigest().encode() != checksum:
         return None
-    facts, _, image = body.partition(b"\n")
-    return Binary(image, json.loads(facts))
+    line, _, code = body.partition(b"\n")
+    facts, size = json.loads(line)
+    return Binary(code[:size], facts, code[size:])
 
 
 def _store(entry: Path, binary: Binary) -> None:
-    body = json.dumps(binary.facts).encode() + b"\n" + binary.image
+    body = json.dumps([binary.facts, len(binary.image)]).encode() + b"\n" + binary.image + binary.ptx
     with suppress(OSError):  # a cache that cannot be written only costs time
         entry.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=entry.parent, delete=False) as file:

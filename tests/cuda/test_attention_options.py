@@ -40,13 +40,14 @@ STAGES = {
     "wide-all": make_stage(4, 2, 200, 100, "bf16", gated=True, window=70, cap=1.5, sinks=sinks(4)),
     "gated": make_stage(2, 1, 128, 16, "bf16", gated=True),
     "narrow-window": make_stage(10, 1, 64, 32, window=9, sinks=sinks(10)),
+    "odd": make_stage(3, 3, 37, 9),
     "long-rope": make_stage(2, 2, 96, 36, gain=1.2, long_frequencies=np.geomspace(0.3, 1e-3, 36), window=256, cap=50),
 }
 
 
 @pytest.fixture(scope="module")
-def rig(make_rig):
-    return make_rig([kernel for stage in STAGES.values() for kernel in lower(stage).kernels.values()])
+def rig(make_rig, card):
+    return make_rig([kernel for stage in STAGES.values() for kernel in lower(stage, card).kernels.values()])
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +67,7 @@ def check(rig):
     return check
 
 
-@pytest.mark.parametrize("name", STAGES)
+@pytest.mark.parametrize("name", [name for name in STAGES if name != "odd"])
 @pytest.mark.parametrize(
     "pieces",
     [
@@ -79,6 +80,7 @@ def test_decode(check, name, pieces):
     check(name, pieces)
 
 
+@pytest.mark.cards("sm75")
 @pytest.mark.parametrize(
     ("name", "pieces"),
     [
@@ -86,6 +88,7 @@ def test_decode(check, name, pieces):
         ("narrow-window", [(0, 100, 130), (1, 0, 70)]),
         ("gated", [(0, 384, 420), (1, 0, 64)]),  # round the ring, and an odd page at the end
         ("long-rope", [(1, 63, 65), (0, 263, 420), (2, 0, 20)]),  # whole pages lie between the masked ones
+        ("odd", [(1, 3, 70)]),
     ],
 )
 def test_prefill(check, name, pieces):

@@ -12,6 +12,7 @@ from qcompile._graph import DeltaRule
 from qcompile._stages import DeltaStage, Edge
 from qcompile._targets.cuda import delta
 from qcompile._targets.cuda.program import Program
+from qcompile_kernels.cuda.chips import CHIPS
 from qcompile_kernels.cuda.layout import pitch
 from qrun._devices import cuda_spans
 from support import stages
@@ -41,23 +42,26 @@ def make_stage(s, **changes):
     return DeltaStage(Edge("attended", width, s.dtype), Edge("mixed", channels + width + 2 * s.value_heads), rule)
 
 
-def lower(stage):
-    program = Program("sm90")
+def lower(stage, card="sm90"):
+    program = Program(card)
     delta.recur(program, stage)
     return program
 
 
 @pytest.fixture(scope="module")
-def rig(make_rig):
-    return make_rig([k for s in (REAL, ODD, SMALL, LARGEST) for k in lower(make_stage(s)).kernels.values()])
+def rig(make_rig, card):
+    sizes = [REAL, ODD, SMALL, *[LARGEST] * CHIPS[card].has_bf16]
+    return make_rig([k for s in sizes for k in lower(make_stage(s), card).kernels.values()])
 
 
 class Layer:
     """Runs one stage's launches for sequences that arrive in pieces."""
 
     def __init__(self, rig, sizes, **changes):
+        if sizes == LARGEST and not CHIPS[rig.card].has_bf16:
+            pytest.skip(f"too large for {rig.card}")
         self.rig, self.stage = rig, make_stage(sizes, **changes)
-        self.program = lower(self.stage)
+        self.program = lower(self.stage, rig.card)
         self.seats = np.full((SEATS, *self.program.state_bytes), 0xFF, np.uint8)
 
     def random_source(self, tokens, seed=0):
@@ -139,6 +143,7 @@ def test_decode(layer):
     layer.check_random([(1, 0, 2), (1, 1, 1), (1, 16, 0), (0, 16, 0), (5, 2, 1)], DECODE_ERROR)
 
 
+@pytest.mark.cards("sm75")
 def test_long_and_short_sequences_share_steps_and_take_turns(layer):
     layer.check_random([(1, 65, 17), (64, 2, 0), (3, 30, 1)])
 

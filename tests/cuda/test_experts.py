@@ -1,13 +1,13 @@
 """The launches of a mixture of experts, on every path, against float64."""
 
 import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
 import pytest
 
-from emulator.rig import Boxes, from_bits, to_bits
+from emulator.rig import Boxes, from_bits, to_bits, usable
 from qcompile import CompileError, _banks
 from qcompile._graph import Affine, Expert, Experts, Routing, Value
 from qcompile._matrix import Matrix
@@ -17,6 +17,7 @@ from qcompile._targets.cuda.program import Program
 from qcompile._targets.draft import replay_pitch
 from qcompile_kernels.activation import Activation, ClampedSwiglu
 from qcompile_kernels.cuda import banks
+from qcompile_kernels.cuda.chips import CHIPS
 from qcompile_kernels.cuda.layout import Layout
 from qcompile_kernels.cuda.projection import Projection
 from qcompile_kernels.encoding import Encoding
@@ -70,7 +71,7 @@ CASES = {
 
 
 @cache
-def layer(case):
+def layer(case, card="sm90"):
     """Its stage and program, and each expert's projections as functions."""
     rng = np.random.default_rng(0)
 
@@ -102,10 +103,10 @@ def layer(case):
     )
 
     def choose(question, _):
-        space = question.problem.space(question.tokens, Card("sm90", 132))
+        space = question.problem.space(question.tokens, Card(card, 132))
         return next(path for path in space if path.flat) if case.flat else space[0]
 
-    program = Program("sm90", choose)
+    program = Program(card, choose)
     program.replay_pitch = replay_pitch([stage])
     experts.mix(program, stage)
     return stage, program, [functions for _, functions in made]
@@ -116,9 +117,14 @@ LARGE_BANK = banks.BankShape(Projection(16, 128, MXFP4, "f16", False, "store", "
 
 
 @pytest.fixture(scope="module")
-def rig(make_rig):
-    kernels = [kernel for case in CASES.values() for kernel in layer(case)[1].kernels.values()]
-    return make_rig([*kernels, banks.gemv(LARGE_BANK, SORTED, late=True)[0], banks.gemm(LARGE_BANK)[0]])
+def rig(make_rig, card):
+    kernels = [kernel for name in CASES for kernel in layer(case_for(name, card), card)[1].kernels.values()]
+    return make_rig([*kernels, banks.gemv(LARGE_BANK, SORTED, late=True)[0], banks.gemm(LARGE_BANK, CHIPS[card])[0]])
+
+
+@cache
+def case_for(name, card):
+    return replace(CASES[name], operand=usable(CASES[name].operand, card))
 
 
 def draw(case, tokens):
@@ -132,7 +138,7 @@ def draw(case, tokens):
 
 def run(rig, case, source, logits, shared, residual):
     """Buffers have just room for the step. Returns the residual, with its padding."""
-    (stage, program, _), tokens = layer(case), len(source)
+    (stage, program, _), tokens = layer(case, rig.card), len(source)
     weights = {
         name: np.concatenate([np.ravel(piece()).view(np.uint8) for piece in packed.pieces])
         for name, packed in program.weights.packed.items()
@@ -164,7 +170,16 @@ def run(rig, case, source, logits, shared, residual):
 
 @pytest.mark.parametrize(("name", "tokens"), [(name, tokens) for name, case in CASES.items() for tokens in case.steps])
 def test_mixture(rig, name, tokens):
-    case = CASES[name]
+    check_mixture(rig, case_for(name, rig.card), tokens)
+
+
+@pytest.mark.cards("sm75", "sm86")
+@pytest.mark.parametrize(("name", "tokens"), [("deep", 2), ("deep", 70), ("uneven", 45)])
+def test_runs_that_are_whole_and_short_on_every_card(rig, name, tokens):
+    check_mixture(rig, case_for(name, rig.card), tokens)
+
+
+def check_mixture(rig, case, tokens):
     source, logits, shared, residual = step = draw(case, tokens)
     want = np.zeros(source.shape)
     for x, row, total in zip(source, logits.astype(np.float64), want, strict=True):
@@ -180,7 +195,7 @@ def test_mixture(rig, name, tokens):
 
 @pytest.mark.parametrize("tokens", [2, 9, 25])
 def test_a_token_is_moved_by_neither_its_place_nor_a_neighbours_nan(rig, tokens):
-    case = CASES["wide"]
+    case = case_for("wide", rig.card)
     step = draw(case, tokens)
     want = run(rig, case, *step)
     step[0][0, 5] = step[1][0, 3] = np.nan
@@ -198,7 +213,8 @@ def test_a_bank_may_exceed_four_gigabytes(rig, few):
     rig.driver.upload(address := rig.driver.allocate(packed.nbytes), packed)
     source, output = to_bits(rng.standard_normal((1, 128)), "f16"), np.zeros((1, 128), np.float32)
     reads = [source.reshape(-1, 32)[:, LANE_ORDER].copy()] if few else [Boxes(source, 64), Boxes(source, 128)]
-    kernel, _ = banks.gemv(LARGE_BANK, SORTED, late=True) if few else banks.gemm(LARGE_BANK)
+    reads = reads if few or rig.card == "sm90" else [source]
+    kernel, _ = banks.gemv(LARGE_BANK, SORTED, late=True) if few else banks.gemm(LARGE_BANK, CHIPS[rig.card])
     bank = struct.pack("<Q", (address - index * packed.nbytes) % 2**64)
     rig.launch(kernel, [1], bank, None, None, np.array([index, 0, 1, 0], np.int32), *reads, output)
     np.testing.assert_allclose(output[:, :16], from_bits(source, "f16") @ values[:16].T, atol=1e-5)
@@ -209,9 +225,14 @@ def test_a_bank_may_exceed_four_gigabytes(rig, few):
 @pytest.mark.parametrize("encoding", [MXFP4, Encoding("int", 8, 16), Encoding.dense("f32")], ids=str)
 def test_kernels_fit_a_processor(encoding, columns, chosen):
     bank = banks.BankShape(Projection(2880, columns, encoding, "f16", True, "add", "silu", 2944, "f32"), 2880, chosen)
-    paths = banks.Mixing(64, (bank, bank), True).space(1, Card("sm90", 132))
-    for kernel in (*(banks.gemv(bank, path)[0] for path in paths), banks.gemm(bank)[0], banks.weighted_sum(bank)):
-        assert kernel.threads <= 512 and kernel.shared_bytes <= (227 - 2 * (kernel.symbol == "bank_sum")) * 1024
+    for chip in CHIPS.values():
+        paths = banks.Mixing(64, (bank, bank), True).space(1, Card(chip.name, chip.processors))
+        kernels = [*(banks.gemv(bank, path, chip=chip)[0] for path in paths), banks.gemm(bank, chip)[0]]
+        kernels += [banks.weighted_sum(bank, chip)] if any(path.kind == "direct" for path in paths) else []
+        for kernel in kernels:
+            assert kernel.threads <= 512 and 0 < kernel.shared_bytes <= chip.block_bytes - 2048 * (
+                kernel.symbol == "bank_sum"
+            )
 
 
 def test_nvrtc_builds_every_kernel():

@@ -9,7 +9,7 @@ from qcompile._stages import Edge, LatentStage
 from qcompile_kernels.encoding import Encoding
 from support import stages
 from support.graphs import random_matrix
-from support.paged_layer import PagedLayer, lower
+from support.paged_layer import PagedLayer, lower, on_card
 
 LENGTHS = (300, 70, 20)
 # Queries before and after key_up, the cache, softmax weights, their sum and the result are each rounded once.
@@ -35,8 +35,8 @@ STAGES = {
 
 
 @pytest.fixture(scope="module")
-def rig(make_rig):
-    return make_rig([kernel for stage in STAGES.values() for kernel in lower(stage).kernels.values()])
+def rig(make_rig, card):
+    return make_rig([kernel for stage in STAGES.values() for kernel in lower(stage, card).kernels.values()])
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,7 @@ def check(rig):
     filled = {}
 
     def check(name, pieces, lengths=LENGTHS):
-        stage = STAGES[name]
+        stage = on_card(STAGES[name], rig.card)
         if (name, lengths) not in filled:
             layer = PagedLayer(rig, stage, lengths)
             layer.fill()
@@ -72,6 +72,12 @@ def test_prefill(check):
     check("odd", [(1, 63, 65), (1, 40, 70), (2, 0, 20)])
 
 
+@pytest.mark.cards("sm75")
+def test_a_step_of_long_and_short_sequences(check):
+    """On other cards than Hopper, decode's kernels take them all."""
+    check("odd", [(1, 63, 65), (2, 0, 20)])
+
+
 def test_blocks_that_take_several_pages(check):
     """With this many tokens, each has two splits."""
     check("odd", [(0, 297, 300), *[(2, 0, 15)] * 6])
@@ -87,7 +93,9 @@ def test_matrices_are_packed_in_pieces_of_whole_heads(rig, monkeypatch):
     whole = PagedLayer(rig, STAGES["odd"], [1]).weights
     monkeypatch.setattr(_matrix, "BLOCK_WEIGHTS", 2 * 75 * 70 + 100)
     layer = PagedLayer(rig, STAGES["odd"], [1])
-    assert len(layer.program.weights.packed["key_up"].pieces) == 2
+    assert (
+        len(layer.program.weights.packed["key_up.bf16" if layer.stage.cache_dtype == "bf16" else "key_up"].pieces) == 2
+    )
     assert all(np.array_equal(layer.weights[name], whole[name]) for name in whole)
 
 

@@ -11,10 +11,12 @@ from emulator.rig import ON_GPU, Boxes, from_bits, to_bits
 from qcompile_kernels.activation import ClampedSwiglu
 from qcompile_kernels.build import build
 from qcompile_kernels.cuda import projection, rowwise
+from qcompile_kernels.cuda.chips import CHIPS
 from qcompile_kernels.cuda.layout import Layout, pitch
-from qcompile_kernels.cuda.projection import GemmTile, GemvTile, PairedTile, Projection
+from qcompile_kernels.cuda.projection import GemmTile, GemvTile, MmaTile, PairedTile, Projection
 from qcompile_kernels.cuda.tiles import BUCKETS, Tiling
 from qcompile_kernels.encoding import Block, Encoding
+from qcompile_kernels.gains import Gains
 from qcompile_kernels.tuning import Card
 from support.encodings import random_block
 
@@ -108,6 +110,38 @@ CASES += [
     (replace(shape(ENCODINGS[3], "f16", 48, 900, "gate"), fp8=True), PairedTile(), 301),
     (replace(shape(ENCODINGS[18], "bf16", 21, 900, "add", biased=True), fp8=True), PairedTile(), 140),
 ]
+# mma_gemm, with its chunks staged in registers and in shared memory. The emulator takes each codec once.
+CASES += [
+    (shape(encoding, operand), MmaTile(32, 4, 1, 1 + i % 2), 20)
+    for i, encoding in enumerate(ENCODINGS)
+    for operand in (("f16", "bf16") if ON_GPU else ("f16",))
+]
+CASES += [
+    (shape(ENCODINGS[3], "f16", rows, 1400, epilogue, biased=epilogue != "add"), tile, tokens)
+    for epilogue, rows, tile, tokens in (
+        ("store", 21, GemvTile(8, 2, 1), 8),
+        ("store", 21, GemvTile(1, 2, 1), 1),
+        ("store", 21, MmaTile(128, 4, 1, 1), 131),
+        ("add", 275, MmaTile(32, 8, 2, 4, splits=3), 41),
+        ("add", 21, MmaTile(32, 4, 1, 4, splits=11), 17),
+        ("gate", 144, MmaTile(64, 4, 2, 3), 64),
+        ("gate", 48, MmaTile(64, 8, 4, 1, splits=2), 17),
+    )
+]
+CASES += [
+    (
+        replace(shape(encoding, "f16", 48, epilogue=epilogue, biased=True), gains=Gains(256.0, 0.25, 0.0625)),
+        tile,
+        tokens,
+    )
+    for encoding, epilogue in (
+        (ENCODINGS[0], "store"),
+        (ENCODINGS[1], "gate"),
+        (ENCODINGS[3], "gate"),
+        (ENCODINGS[15], "add"),
+    )
+    for tile, tokens in ((GemvTile(8, 2, 1), 3), (MmaTile(32, 4, 1, 1, splits=1 + (epilogue == "gate")), 20))
+]
 # The emulator would take a minute for these, and shares their codecs with the cases above.
 CASES += [
     (p, PairedTile(), 1100)
@@ -175,15 +209,16 @@ def test_product(rig, p, tile, tokens):
         grid = [-(-tokens // tile.tokens), -(-p.strips // tile.strips), tile.splits]
         grid = [2 + 4 * p.biased] if isinstance(tile, PairedTile) else grid
         sums = np.full((-(-tokens // 8), tile.splits, p.strips, 128), np.nan, "f4") if tile.splits > 1 else output
-        rig.launch(projection.kernel(p, tile), grid, packed, bias, Boxes(read, tile.tokens), sums, tokens, *factors)
+        read = read if isinstance(tile, MmaTile) else Boxes(read, tile.tokens)
+        rig.launch(projection.kernel(p, tile), grid, packed, bias, read, sums, tokens, *factors)
         if tile.splits > 1:
             kernel, blocks = projection.join(p, tile.splits)
             rig.launch(kernel, [len(sums), blocks], bias, sums, output, tokens)
 
-    want = values[:, : p.columns] @ weights.T + bias[: p.rows]
+    want = values[:, : p.columns] @ weights.T * p.gains.products + bias[: p.rows]
     if gated:
         gate, up = want.reshape(tokens, -1, 2, 8).transpose(2, 0, 1, 3).reshape(2, tokens, -1)
-        want = activate(p.activation, gate, up)
+        want = activate(p.activation, gate, up) * p.gains.gated
         output, before = (from_bits(reorder(a) if decode else a, p.operand) for a in (output, before))
     elif p.epilogue == "add":
         want += before[:tokens, : p.rows]
@@ -256,6 +291,22 @@ def test_every_step_has_tiles_and_all_fit_a_processor(encoding, rows):
             else:
                 assert projection.stages(p, tile) >= 2 * tile.teams and tile.splits * tile.teams <= p.chunks
                 assert tile.splits == 1 or tokens < BUCKETS[-1]  # its sums have room for one bucket
+
+
+@pytest.mark.parametrize("chip", [chip for chip in CHIPS.values() if not chip.hopper], ids=lambda chip: chip.name)
+def test_every_step_has_tiles_that_fit_other_cards(chip):
+    for encoding, rows, columns, tokens in itertools.product(ENCODINGS, (16, 4096, 128256), (100, 4096), BUCKETS):
+        p = shape(encoding, "f16", rows, columns)
+        space = Tiling(p).space(tokens, Card(chip.name, chip.processors))
+        assert space and len(set(map(str, space))) == len(space)
+        for tile in space:
+            if tokens <= 16:
+                size = tile.warps * projection.ring_bytes(p, tile)
+                assert tokens <= tile.tokens and tile.resident > 0 and (chip.copies_async or tile.depth == 1)
+            else:
+                size = tile.stages * (tile.tokens * 256 + tile.strips * Layout(encoding).chunk_bytes)
+                assert tile.splits <= p.chunks and (tile.splits == 1 or tokens < BUCKETS[-1])
+            assert 0 < size <= chip.block_bytes
 
 
 def test_nvrtc_builds_the_tiles_that_only_large_matrices_get():

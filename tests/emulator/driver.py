@@ -9,16 +9,17 @@ import numpy as np
 
 from emulator import interpret
 from emulator.host_build import HostLibrary
+from qcompile_kernels.cuda.chips import HOPPER
 
 _libc = ctypes.CDLL(None)
 
 
 class EmulatedDriver:
-    name = "emulated H100"
-    capability = 90
+    cuda, integrated = 13000, False
     processors = 3  # so few that blocks have several jobs, and odd
 
-    def __init__(self, sources, folder, memory_bytes=1 << 30):
+    def __init__(self, sources, folder, memory_bytes=1 << 30, chip=HOPPER):
+        self.name, self.capability, self._chip = f"emulated {chip.usual_card}", chip.capability, chip
         self._sources, self._folder, self._memory_bytes = {s.file: s for s in sources}, folder, memory_bytes
         self._library = HostLibrary([s for s in sources if s.toolchain == "nvrtc"], folder)
         self._allocations, self._recording = {}, None
@@ -60,6 +61,7 @@ class EmulatedDriver:
         return struct.pack("<4Q", address, rows, row_bytes, box_rows)
 
     def configure(self, kernel, grid, overlap):
+        assert kernel.shared_bytes <= self._chip.shared_bytes and (self._chip.overlaps or not overlap)
         assert min(grid) > 0 and max(grid[1:]) < 65536
         return kernel, grid
 

@@ -14,6 +14,7 @@ class HostLibrary:
     def __init__(self, sources, folder):
         """One translation unit for all: starting the compiler costs more than a kernel does."""
         lines = ['#include "hopper.cuh"', '#include "common.cuh"']
+        (folder / "hopper.cuh").write_text((HERE / "hopper.cuh").read_text())
         for source in sources:
             name, symbol = (
                 Path(source.file).stem,

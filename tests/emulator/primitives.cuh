@@ -9,6 +9,8 @@ typedef unsigned long long u64;
 
 #define DEVICE inline
 #define __global__
+#define __host__
+#define __device__
 #define __shared__ static
 #define __grid_constant__
 #define __launch_bounds__(...)
@@ -68,12 +70,12 @@ const T* from_all_lanes(const T& value) {
 inline float __shfl_sync(u32, float value, int lane) { return from_all_lanes(value)[lane]; }
 inline float exchange(float value, int lane_mask) { return from_all_lanes(value)[threadIdx.x % 32 ^ lane_mask]; }
 inline int exchange(int value, int lane_mask) { return from_all_lanes(value)[threadIdx.x % 32 ^ lane_mask]; }
-inline u32 __reduce_max_sync(u32, u32 value) {
+inline u32 warp_largest(u32 value) {
   const u32* all = from_all_lanes(value);
   for (int lane = 0; lane < 32; lane++) value = umax(value, all[lane]);
   return value;
 }
-inline u32 __reduce_min_sync(u32 lanes, u32 value) { return ~__reduce_max_sync(lanes, ~value); }
+inline u32 warp_least(u32 value) { return ~warp_largest(~value); }
 
 inline u8* dynamic_shared() { return shared_bytes; }
 inline void let_next_kernel_start() {}

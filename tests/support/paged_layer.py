@@ -1,8 +1,11 @@
 """Runs the CUDA launches of one attention stage, on scattered pages and with NaN wherever nothing was written."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from emulator.rig import Boxes, from_bits
+from emulator.rig import Boxes, from_bits, usable
+from qcompile._matrix import narrowed
 from qcompile._stages import AttendStage
 from qcompile._targets.cuda import attention, latent
 from qcompile._targets.cuda.program import Program
@@ -10,8 +13,18 @@ from qcompile_kernels.cuda.attention import PAGE_TOKENS, TILE_TOKENS
 from qcompile_kernels.cuda.projection import DECODE_TOKENS
 
 
-def lower(stage):
-    program = Program("sm90")
+def on_card(stage, card):
+    """With types that the card has."""
+    output = replace(stage.output, dtype=usable(stage.output.dtype, card))
+    stage = replace(stage, output=output, cache_dtype=usable(stage.cache_dtype, card))
+    if isinstance(stage, AttendStage):
+        return stage
+    key_up, value_up = (narrowed(up, stage.cache_dtype) for up in (stage.latent.key_up, stage.latent.value_up))
+    return replace(stage, latent=replace(stage.latent, key_up=key_up, value_up=value_up))
+
+
+def lower(stage, card="sm90"):
+    program, stage = Program(card), on_card(stage, card)
     (attention if isinstance(stage, AttendStage) else latent).attend(program, stage)
     return program
 
@@ -20,7 +33,7 @@ class PagedLayer:
     """Holds sequences of these lengths, with random sources. Those in `long` take the long rope."""
 
     def __init__(self, rig, stage, lengths, long=()):
-        self.rig, self.stage, self.program, self.long = rig, stage, lower(stage), long
+        self.rig, self.stage, self.program, self.long = rig, on_card(stage, rig.card), lower(stage, rig.card), long
         rng, counts = np.random.default_rng(0), [-(-length // PAGE_TOKENS) for length in lengths]
         self.sources = [rng.standard_normal((length, stage.source.width), np.float32) for length in lengths]
         self.tables = np.split(1 + rng.permutation(sum(counts)), np.cumsum(counts)[:-1])  # page 0 is nobody's
@@ -82,7 +95,7 @@ class PagedLayer:
             lists["page_starts"] += [len(lists["pages"]) + 1 - freed] * count
             lists["pages"] += [0, *self.tables[i][freed : -(-stop // PAGE_TOKENS)], 0]
             lists["long_ropes"] += [i in self.long] * count
-            if count <= DECODE_TOKENS:
+            if count <= self.program.short_limit:
                 lists["short_rows"] += range(first, first + count)
             else:
                 lists["tiles"] += [(first + at, min(count - at, TILE_TOKENS)) for at in range(0, count, TILE_TOKENS)]

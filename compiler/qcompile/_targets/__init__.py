@@ -10,15 +10,17 @@ from qcompile._matrix import Matrix
 from qcompile._stages import Stage
 from qcompile._targets.draft import Choose
 from qcompile._targets.lowered import Lowered
+from qcompile_kernels.cuda.chips import CHIPS
+from qcompile_kernels.toolchains import nvrtc
 from qcompile_kernels.tuning import Card
 
-SUPPORTED = ("cpu", "sm90")
+SUPPORTED = ("cpu", *CHIPS)
 _CARDS = {
     "sm70": ("volta", "v100"),
-    "sm75": ("turing", "t4", "rtx2080"),
+    "sm75": ("turing", "t4", "rtx2060", "rtx2070", "rtx2080"),
     "sm80": ("a100", "a800", "a30"),
-    "sm86": ("a10", "a10g", "a40", "a6000", "rtx3060", "rtx3070", "rtx3080", "rtx3090"),
-    "sm89": ("ada", "l4", "l40", "l40s", "rtx4060", "rtx4070", "rtx4080", "rtx4090"),
+    "sm86": ("a10", "a10g", "a40", "a6000", "rtxa5000", "rtxa6000", "rtx3060", "rtx3070", "rtx3080", "rtx3090"),
+    "sm89": ("ada", "l4", "l40", "l40s", "rtx6000ada", "rtx4060", "rtx4070", "rtx4080", "rtx4090"),
     "sm90": ("hopper", "h100", "h200", "h800", "h20", "gh200"),
     "sm100": ("b100", "b200", "gb200"),
     "sm103": ("b300", "gb300"),
@@ -78,6 +80,14 @@ def toolchain(target: str) -> str:
     return "zig" if target == "cpu" else "nvrtc"
 
 
+def cuda_release(target: str) -> int:
+    """The one that will build its kernels, or 0 for the cpu. Raises ToolchainError if it cannot."""
+    if target == "cpu":
+        return 0
+    nvrtc.require(CHIPS[target])
+    return nvrtc.release()
+
+
 def usual_card(target: str) -> Card:
     from qcompile._targets import cpu
     from qcompile._targets.cuda import program
@@ -117,11 +127,10 @@ def _sizer(matrix: Matrix, target: str) -> Callable[[int, int], int]:
 def _canonical(name: str) -> str:
     plain = re.sub(r"[\s_.-]", "", name.lower())
     capability = re.fullmatch(r"(?:sm)?(\d+)[af]?", plain)
-    target = f"sm{capability[1]}" if capability else _BY_CARD.get(plain, plain)
+    card = re.sub(r"^(nvidia)?(geforce|tesla)?|(ti|super)+$", "", plain)
+    target = f"sm{capability[1]}" if capability else _BY_CARD.get(card, plain)
     if target in SUPPORTED:
         return target
-    remedy = "Use --target cpu, or sm90 for an H100 or H200."
-    if target in _CARDS:
-        alias = "" if target == name else f" ({target})"
-        raise CompileError(f"Target {name.strip()}{alias} is not supported yet. {remedy}")
-    raise CompileError(f"Unknown target {name.strip()!r}. {remedy}")
+    raise CompileError(
+        f"Unknown target {name.strip()!r}. Use cpu, a card such as h100 or rtx4090, or one of {', '.join(CHIPS)}."
+    )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import ClassVar
 
+from qcompile_kernels.cuda.chips import HOPPER, Chip
 from qcompile_kernels.cuda.kernel import Unbuilt, from_template
 from qcompile_kernels.cuda.layout import pitch
 from qcompile_kernels.cuda.specialize import POINTERS, from_triton
@@ -16,7 +17,6 @@ TILE_TOKENS = 128  # queries to a block of flash attention
 LARGEST_HEAD = 256
 ROPE_WARPS = 4
 DECODE_WARPS = 4
-DECODE_BLOCKS = 264  # two for each processor
 MOST_SPLITS = 64  # of one token; merge holds a value from each in registers
 _RING_STAGES = 2  # more are no faster
 
@@ -33,6 +33,12 @@ class Heads:
     sinks: bool = False  # the kernels take them in base 2
     gated: bool = False
     tuned_shares: int = 0
+    chip: Chip = HOPPER
+
+    @property
+    def filling_blocks(self) -> int:
+        """Two decode blocks for each processor, over all KV heads."""
+        return 2 * self.chip.processors // (self.kv_heads * self.batches)
 
     @property
     def padded(self) -> int:
@@ -50,13 +56,12 @@ class Heads:
     @property
     def shares(self) -> int:
         """Models with wide heads have so few KV heads that 32 blocks for each would leave the GPU idle."""
-        filling = max(DECODE_BLOCKS // (self.kv_heads * self.batches), 2)
-        return self.tuned_shares or min(filling, 32 if self.padded <= 128 else 128)
+        return self.tuned_shares or min(max(self.filling_blocks, 2), 32 if self.padded <= 128 else 128)
 
     @property
     def roomy_tokens(self) -> int:
         """Up to here, blocks that each take a whole sequence leave the GPU room for twice their warps."""
-        return DECODE_BLOCKS // (self.kv_heads * self.batches) if self.padded <= 128 else 0
+        return self.filling_blocks if self.padded <= 128 else 0
 
     @property
     def partial_bytes(self) -> int:
@@ -132,6 +137,25 @@ def flash_ring(h: Heads) -> Unbuilt:
     shared_bytes = _RING_STAGES * (4 * PAGE_TOKENS * h.padded * 2 + 32) + 8
     sizes = {"stages": _RING_STAGES, "page_tokens": PAGE_TOKENS, "output_pitch": pitch(h.heads * h.size)}
     return from_template("flash_ring", "flash_ring", 3 * 128, shared_bytes, h=h, paired=paired, **sizes)
+
+
+@cache
+def mma_flash(h: Heads) -> Unbuilt:
+    """A warp's queries, sums and scores must fit its registers."""
+    wide = h.padded > 128
+    keys = (32 if wide else 64) // (1 if h.chip.native_mma else 2)
+    sizes = {
+        "keys": keys,
+        "parts": 2 if wide else 1,
+        "page_tokens": PAGE_TOKENS,
+        "output_pitch": pitch(h.heads * h.size),
+    }
+    return from_template("mma_flash", "mma_flash", TILE_TOKENS * 2, 0, h=h, **sizes)
+
+
+def mma_flash_blocks(h: Heads) -> int:
+    """For each tile."""
+    return h.heads * (2 if h.padded > 128 else 1)
 
 
 @cache

@@ -1,9 +1,9 @@
 """Gated DeltaNet: one kernel for short spans, and three for the chunks of long ones."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
-import qcompile_templates
+from qcompile_kernels.cuda.chips import HOPPER, Chip
 from qcompile_kernels.cuda.kernel import Unbuilt, from_template
 from qcompile_kernels.cuda.layout import pitch
 from qcompile_kernels.cuda.projection import DECODE_TOKENS
@@ -74,17 +74,26 @@ def decode(s: Shape, dtype: Float) -> Unbuilt:
     return _kernel("decode", 256, shared_bytes, s, dtype=dtype, rows=rows, most_tokens=DECODE_TOKENS)
 
 
-@cache
-def prepare(s: Shape) -> Unbuilt:
-    warps = 8
-    token_bytes = (2 * s.keys + 8) * 2 + 2 * (CHUNK_TOKENS + 8) * 4 + warps * 8
-    return _kernel("prepare", warps * 32, CHUNK_TOKENS * token_bytes, s)
+def largest_key(chip: Chip) -> int:
+    """A chunk's queries and keys must fit shared memory."""
+    room = chip.block_bytes // CHUNK_TOKENS - _MIXING_BYTES - _FACTORS_BYTES
+    return min(room // 4 // 32 * 32, LARGEST_HEAD)
 
 
 @cache
-def scan(s: Shape) -> Unbuilt:
-    warps, token_bytes = s.values // s.scan_blocks // 16, 2 * s.keys * 2 + _MIXING_BYTES + _FACTORS_BYTES
-    return _kernel("scan", warps * 32, 2 * CHUNK_TOKENS * token_bytes, s)
+def prepare(s: Shape, chip: Chip = HOPPER) -> Unbuilt:
+    """On a card with little shared memory, the products take the directions' place."""
+    warps, parts = 8, ((2 * s.keys + 8) * 2, 2 * (CHUNK_TOKENS + 8) * 4)
+    tight = CHUNK_TOKENS * (sum(parts) + warps * 8) > chip.block_bytes
+    token_bytes = (max(parts) if tight else sum(parts)) + warps * 8
+    return _kernel("prepare", warps * 32, CHUNK_TOKENS * token_bytes, s, tight=tight)
+
+
+@cache
+def scan(s: Shape, chip: Chip = HOPPER) -> Unbuilt:
+    warps, stage = s.values // s.scan_blocks // 16, CHUNK_TOKENS * (2 * s.keys * 2 + _MIXING_BYTES + _FACTORS_BYTES)
+    stages = min(chip.block_bytes // stage, 2 if chip.copies_async else 1)
+    return _kernel("scan", warps * 32, stages * stage, s, stages=stages)
 
 
 @cache
@@ -95,6 +104,4 @@ def finish(s: Shape, dtype: Float) -> Unbuilt:
 def _kernel(part: str, threads: int, shared_bytes: int, s: Shape, **parameters: object) -> Unbuilt:
     name = f"delta_{part}"
     parameters |= {"s": s, "chunk_tokens": CHUNK_TOKENS, "shared_size": shared_bytes}
-    kernel = from_template(name, name, threads, shared_bytes, **parameters)
-    headers = (*kernel.source.headers, ("tile_loads.cuh", qcompile_templates.read("cuda/tile_loads.cuh")))
-    return replace(kernel, source=replace(kernel.source, headers=headers))
+    return from_template(name, name, threads, shared_bytes, **parameters)

@@ -1,13 +1,14 @@
 """A CUDA kernel before it is built."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import qcompile_templates
+from qcompile_kernels.cuda.chips import HOPPER, Chip
 from qcompile_kernels.source import Source
 
-ARCHITECTURE = "sm_90a"
-_HEADERS = ("primitives.cuh", "common.cuh", "hopper.cuh")
+_HEADERS = ("primitives.cuh", "common.cuh")
+_OPTIONAL_HEADERS = ("hopper.cuh", "tile_loads.cuh")
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,17 @@ class Unbuilt:
     threads: int
     shared_bytes: int = 0
 
+    def on(self, chip: Chip) -> "Unbuilt":
+        """The same text, for another card's compiler. Only Hopper has Triton's kernels."""
+        if chip == HOPPER:
+            return self
+        assert self.source.toolchain == "nvrtc"
+        return replace(self, source=replace(self.source, options=_options(chip)))
+
+
+def _options(chip: Chip) -> tuple[str, ...]:
+    return f"-arch={chip.architecture}", "-std=c++17"
+
 
 def file_name(symbol: str, *content: str) -> str:
     return f"{symbol}_{hashlib.sha256(''.join(content).encode()).hexdigest()[:8]}.cubin"
@@ -24,8 +36,9 @@ def file_name(symbol: str, *content: str) -> str:
 
 def from_template(template: str, symbol: str, threads: int, shared_bytes: int = 0, **parameters: object) -> Unbuilt:
     text = qcompile_templates.render(f"cuda/{template}.cu.jinja", threads=threads, **parameters)
-    headers = tuple((name, qcompile_templates.read(f"cuda/{name}")) for name in _HEADERS)
-    source = Source(file_name(symbol, text), "nvrtc", text, (f"-arch={ARCHITECTURE}", "-std=c++17"), headers)
+    names = (*_HEADERS, *(name for name in _OPTIONAL_HEADERS if f'#include "{name}"' in text))
+    headers = tuple((name, qcompile_templates.read(f"cuda/{name}")) for name in names)
+    source = Source(file_name(symbol, text), "nvrtc", text, _options(HOPPER), headers)
     return Unbuilt(source, symbol, threads, shared_bytes)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from qcompile_kernels.cuda import attention
 from qcompile_kernels.cuda.attention import PAGE_TOKENS, TILE_TOKENS, Heads
+from qcompile_kernels.cuda.chips import HOPPER, Chip
 from qcompile_kernels.cuda.kernel import Unbuilt, from_template
 from qcompile_kernels.cuda.layout import pitch
 from qcompile_kernels.cuda.specialize import POINTERS, from_triton
@@ -31,6 +32,7 @@ class Latents:
     value_size: int
     dtype: Float  # of the queries, the cache and both matrices
     output_dtype: Float
+    chip: Chip = HOPPER
 
     @property
     def padded_rank(self) -> int:
@@ -59,7 +61,7 @@ class Latents:
     @property
     def absorbed(self) -> Heads:
         """Between the two matrices, this is attention with one KV head."""
-        return Heads(self.heads, 1, self.padded_rank, self.dtype, self.dtype)
+        return Heads(self.heads, 1, self.padded_rank, self.dtype, self.dtype, chip=self.chip)
 
     @property
     def batches(self) -> int:
@@ -68,7 +70,7 @@ class Latents:
 
     @property
     def shares(self) -> int:
-        return max(attention.DECODE_BLOCKS // self.batches, 2)
+        return max(2 * self.chip.processors // self.batches, 2)
 
 
 def pack(block: Block, rows: int, padded_rows: int, padded_columns: int) -> Array:

@@ -1,17 +1,21 @@
-"""Matrix products: gemv for a few tokens, gemm for many, and paired_gemm for very many."""
+"""Matrix products: gemv for a few tokens, gemm for many, and paired_gemm for very many.
+
+The last two are Hopper's. Other cards have mma_gemm.
+"""
 
 from dataclasses import dataclass
 from functools import cache
 from typing import ClassVar, Literal
 
 from qcompile_kernels.activation import Activation
+from qcompile_kernels.cuda.chips import HOPPER, Chip
 from qcompile_kernels.cuda.kernel import Unbuilt, block_threads, from_template
 from qcompile_kernels.cuda.layout import CHUNK_COLUMNS, STRIP_ROWS, Layout, pitch
 from qcompile_kernels.encoding import Encoding, Float
+from qcompile_kernels.gains import NO_GAINS, Gains
 
 DECODE_TOKENS = 16  # steps up to this size use gemv, and keep activations in its lane order
 FP8_TOKENS = 65  # smaller steps wait for memory, so they keep 16-bit activations
-SHARED_BYTES = 227 * 1024
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Projection:
     output_pitch: int
     output_dtype: Float
     fp8: bool = False  # whether gemm takes E4M3 activations
+    gains: Gains = NO_GAINS
 
     @property
     def strips(self) -> int:
@@ -82,8 +87,25 @@ class PairedTile:
         return f"paired gemm {self.tokens} tokens by {self.strips * STRIP_ROWS} rows"
 
 
+@dataclass(frozen=True)
+class MmaTile:
+    tokens: int
+    warps: int
+    warp_strips: int
+    stages: int
+    splits: int = 1
+
+    @property
+    def strips(self) -> int:
+        return self.warps * self.warp_strips
+
+    def __str__(self) -> str:
+        size = f"{self.tokens} tokens by {self.warps}x{STRIP_ROWS * self.warp_strips} rows"
+        return f"mma gemm {size}, {self.splits} splits, {self.stages} stages"
+
+
 RingTile = GemmTile | PairedTile
-Tile = GemvTile | RingTile
+Tile = GemvTile | RingTile | MmaTile
 
 
 def takes_fp8(encoding: Encoding) -> bool:
@@ -92,22 +114,27 @@ def takes_fp8(encoding: Encoding) -> bool:
     return (small_integers or encoding.values == "e4m3") and encoding.group % CHUNK_COLUMNS == 0
 
 
-def most_warps(layout: Layout, tokens: int) -> int:
+def most_warps(layout: Layout, tokens: int, chip: Chip) -> int:
     """32 on a processor leave a thread 64 registers. More tokens need more, and so do small groups not abreast."""
+    if not chip.native_mma:
+        return 8 if tokens > 8 else 16
     return 16 if tokens > 8 else 24 if tokens == 8 and layout.group <= 32 else 32
+
+
+def stage_bytes(p: Projection, tile: RingTile | MmaTile) -> int:
+    return tile.tokens * CHUNK_COLUMNS * (1 if p.fp8 else 2) + tile.strips * Layout(p.encoding).chunk_bytes
 
 
 def shared_bytes(p: Projection, tile: RingTile, count: int) -> int:
     """With `count` stages."""
-    stage = tile.tokens * CHUNK_COLUMNS * (1 if p.fp8 else 2) + tile.strips * Layout(p.encoding).chunk_bytes
     handed = (tile.teams - 1) * tile.strips * STRIP_ROWS * tile.tokens * 4
-    return count * stage + handed + (2 * count + 1) * 8
+    return count * stage_bytes(p, tile) + handed + (2 * count + 1) * 8
 
 
 def stages(p: Projection, tile: RingTile) -> int:
     """As many as fit, or 0."""
     counts = range(tile.teams, tile.most_stages + 1, tile.teams)
-    return max((count for count in counts if shared_bytes(p, tile, count) <= SHARED_BYTES), default=0)
+    return max((count for count in counts if shared_bytes(p, tile, count) <= HOPPER.shared_bytes), default=0)
 
 
 def ring_bytes(p: Projection, tile: GemvTile) -> int:
@@ -118,7 +145,10 @@ def ring_bytes(p: Projection, tile: GemvTile) -> int:
 def parameters(p: Projection, tile: Tile) -> dict[str, object]:
     """What the fragments of a gemv or gemm template need."""
     common = {"p": p, "tile": tile, "encoding": p.encoding, "layout": Layout(p.encoding), "operand": p.operand}
+    if isinstance(tile, MmaTile):
+        return common
     if not isinstance(tile, GemvTile):
+        assert p.gains == NO_GAINS, "Hopper has bf16"
         return common | {"stages": stages(p, tile), "registers": _registers(p, tile)}
     turns = -(-p.chunks // tile.warps)
     unroll = turns if turns <= (16 if tile.tokens <= 8 else 4) else 2  # any further, and registers spill
@@ -138,6 +168,9 @@ def _registers(p: Projection, tile: RingTile) -> dict[str, int] | None:
 def kernel(p: Projection, tile: Tile) -> Unbuilt:
     if isinstance(tile, GemvTile):
         return from_template("gemv", "gemv", tile.warps * 32, tile.warps * ring_bytes(p, tile), **parameters(p, tile))
+    if isinstance(tile, MmaTile):
+        sizes = tile.warps * 32, tile.stages * stage_bytes(p, tile)
+        return from_template("mma_gemm", "mma_gemm", *sizes, **parameters(p, tile))
     name, warpgroups = ("gemm", tile.warpgroups * tile.teams) if isinstance(tile, GemmTile) else ("paired_gemm", 2)
     return from_template(
         name, name, (warpgroups + 1) * 128, shared_bytes(p, tile, stages(p, tile)), **parameters(p, tile)

@@ -36,9 +36,9 @@ def permute(width: int, decode: bool) -> tuple[Unbuilt, int]:
 
 
 @cache
-def gate(width: int, dtype: Float, activation: Activation) -> Unbuilt:
+def gate(width: int, dtype: Float, activation: Activation, gain: float = 1.0) -> Unbuilt:
     pitches = {"source_pitch": pitch(2 * width), "output_pitch": pitch(width)}
-    return from_template("gate", "gate", 256, 0, width=width, dtype=dtype, activation=activation, **pitches)
+    return from_template("gate", "gate", 256, 0, width=width, dtype=dtype, activation=activation, gain=gain, **pitches)
 
 
 def cap(vocabulary: int) -> tuple[Unbuilt, int]:

@@ -6,10 +6,11 @@ from itertools import product
 from math import ceil
 from typing import ClassVar
 
+from qcompile_kernels.cuda import mma_tiles
+from qcompile_kernels.cuda.chips import CHIPS, HOPPER, Chip
 from qcompile_kernels.cuda.layout import STRIP_ROWS, Layout
 from qcompile_kernels.cuda.projection import (
     DECODE_TOKENS,
-    SHARED_BYTES,
     GemmTile,
     GemvTile,
     PairedTile,
@@ -24,11 +25,11 @@ from qcompile_kernels.cuda.projection import (
 from qcompile_kernels.tuning import Card
 
 BUCKETS = (1, 2, 8, DECODE_TOKENS, 32, 64, 128, 256, 512, 1024, 2048)
-_KERNELS = ("gemv", "gemm", "paired_gemm", "join_shares")
+_KERNELS = ("gemv", "gemm", "paired_gemm", "mma_gemm", "join_shares")
 _PAIRED_BUCKET = 1024  # smaller steps would often leave much of its tile idle
 _NARROW_RING_BYTES = 160 * 1024
 _ARRANGEMENTS = ((1, 1, 1), (1, 1, 2), (1, 1, 4), (2, 1, 1), (3, 1, 1), (2, 2, 1))  # warpgroups, their strips, teams
-_HALF_A_PROCESSOR = SHARED_BYTES // 2 - 1024
+_HALF_A_PROCESSOR = HOPPER.shared_bytes // 2 - 1024
 _MOST_CHOICES = 10
 _HOPELESS = 1.3  # times the model's best
 
@@ -52,38 +53,46 @@ class Tiling:
         return f"{p.strips}x{p.chunks} {p.encoding.bits} {Layout(p.encoding).group <= 32} {p.fp8}"
 
     def space(self, tokens: int, card: Card) -> list[Tile]:
+        chip, splitting = CHIPS[card.capability], tokens < self.last_bucket
         if tokens <= DECODE_TOKENS:
-            return [*_gemv_space(self.p, tokens, card.processors)]
-        return [*_gemm_space(self.p, tokens, card.processors, splitting=tokens < self.last_bucket)]
+            return [*_gemv_space(self.p, tokens, chip, card.processors)]
+        if chip.hopper:
+            return [*_gemm_space(self.p, tokens, card.processors, splitting)]
+        return [*mma_tiles.space(self.p, tokens, chip, card.processors, splitting)]
 
 
 @cache
-def _gemv_space(p: Projection, tokens: int, processors: int) -> list[GemvTile]:
+def _gemv_space(p: Projection, tokens: int, chip: Chip, processors: int) -> list[GemvTile]:
     layout = Layout(p.encoding)
-    usual = _gemv_tile(p, max(tokens, 2 if layout.group <= 32 else 8), processors)
+    usual = _gemv_tile(p, max(tokens, 2 if layout.group <= 32 else 8), chip, processors)
     tiles = []
     for more_warps, more_depth in ((1, 0), (0.5, 2), (0.5, 0), (1, -1), (2, 0)):
         for rows in (1, usual.tokens) if tokens == 1 else (usual.tokens,):
-            warps = min(int(usual.warps * more_warps), most_warps(layout, rows), 16, p.chunks) or 1
+            most = most_warps(layout, rows, chip)
+            warps = min(int(usual.warps * more_warps), most, 16, p.chunks) or 1
             turns = ceil(p.chunks / warps)
-            tile = GemvTile(rows, warps, min(max(usual.depth + more_depth, 2), turns))
-            fitting = min(most_warps(layout, rows) // warps, SHARED_BYTES // (warps * ring_bytes(p, tile)))
-            tile = replace(tile, resident=min(max(ceil(p.strips / processors), 2), fitting))
-            if fitting:
+            tile = GemvTile(rows, warps, min(max(usual.depth + more_depth, 2), turns) if chip.copies_async else 1)
+            size = warps * ring_bytes(p, tile)
+            tile = replace(
+                tile, resident=min(max(ceil(p.strips / processors), 2), most // warps, chip.shared_bytes // size)
+            )
+            if size <= chip.block_bytes:
                 tiles += [replace(tile, rolled=True), tile] if rows == 1 and turns > tile.depth else [tile]
     return list(dict.fromkeys([usual, *tiles]))
 
 
-def _gemv_tile(p: Projection, tokens: int, processors: int) -> GemvTile:
+def _gemv_tile(p: Projection, tokens: int, chip: Chip, processors: int) -> GemvTile:
     """Aim for 32 warps on each processor, in one wave of blocks if the matrix is narrow enough."""
     layout = Layout(p.encoding)
-    most, blocks = most_warps(layout, tokens), ceil(p.strips / processors)
+    most, blocks = most_warps(layout, tokens, chip), ceil(p.strips / processors)
     warps = 16 if blocks <= 2 and most == 32 and layout.chunk_bytes < 3072 else 8
-    resident = min(max(blocks, 2), most // warps)
     depth = 3 if blocks <= 3 and layout.chunk_bytes < 1536 else 2
     if not p.encoding.quantized and p.strips <= processors // 4:  # a router: too few blocks to hide any latency
-        depth = max(min(_NARROW_RING_BYTES // (warps * layout.chunk_bytes), 5), depth)
-    resident = min(resident, SHARED_BYTES // (warps * depth * layout.chunk_bytes))
+        depth = max(min(min(_NARROW_RING_BYTES, chip.block_bytes) // (warps * layout.chunk_bytes), 5), depth)
+    depth = depth if chip.copies_async else 1
+    while warps * depth * layout.chunk_bytes > chip.block_bytes:
+        warps //= 2
+    resident = min(max(blocks, 2), most // warps, chip.shared_bytes // (warps * depth * layout.chunk_bytes))
     warps = min(warps, p.chunks)
     return GemvTile(tokens, warps, min(depth, ceil(p.chunks / warps)), resident)
 

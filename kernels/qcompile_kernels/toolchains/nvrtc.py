@@ -1,11 +1,21 @@
 """CUDA to a cubin, by NVIDIA's run-time compiler from its wheel. It needs no GPU and no driver."""
 
 import ctypes
+import re
 import sys
 from functools import cache
 from pathlib import Path
 
+from qcompile_kernels.cuda.chips import Chip
 from qcompile_kernels.source import Binary, Source, ToolchainError
+
+_MOST_EASE = 4  # see common.cuh
+INSTALL = "Run: pip install nvidia-cuda-nvrtc-cu12==12.9.86"
+_FACTS = {
+    "registers": r"Used (\d+) registers",
+    "spilled_bytes": r"(\d+) bytes spill stores",
+    "static_bytes": r"(\d+) bytes smem",
+}
 
 
 @cache
@@ -15,7 +25,7 @@ def _library_path() -> Path:
         for folder in sys.path:
             for path in Path(folder).glob(f"nvidia/*/lib/libnvrtc.so.{major}"):
                 return path
-    raise ToolchainError("GPU targets need NVRTC, on Linux. Run: pip install nvidia-cuda-nvrtc-cu12==12.9.86")
+    raise ToolchainError(f"GPU targets need NVRTC, on Linux. {INSTALL}")
 
 
 def version() -> str:
@@ -25,7 +35,27 @@ def version() -> str:
     return releases[0] if releases else f"{path.suffix[1:]} ({path.stat().st_size} bytes)"
 
 
+def release() -> int:
+    """As CUDA numbers them, such as 12090 for 12.9."""
+    major, minor = (*map(int, re.findall(r"\d+", version().partition(" ")[0])), 9)[:2]
+    return 1000 * major + 10 * minor
+
+
+def require(chip: Chip) -> None:
+    if release() < chip.first_cuda or (release() >= 13000 and not chip.native_mma):
+        age = "old" if release() < chip.first_cuda else "new"
+        raise ToolchainError(f"NVRTC {version()} is too {age} to build for {chip.name}. {INSTALL}")
+
+
 def build(source: Source) -> Binary:
+    """At the least EASE that spills no register, or else spills the fewest."""
+    tries = [_compile(source, 0)]
+    while tries[-1].facts["spilled_bytes"] and len(tries) <= _MOST_EASE and re.search("EASE|eased_", source.text):
+        tries.append(_compile(source, len(tries)))
+    return min(tries, key=lambda binary: binary.facts["spilled_bytes"])
+
+
+def _compile(source: Source, ease: int) -> Binary:
     path = _library_path()
     for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
         ctypes.CDLL(str(builtins))  # NVRTC opens it by name, and the wheel is not on the loader's path
@@ -45,6 +75,10 @@ def build(source: Source) -> Binary:
     names, texts = strings([name for name, _ in source.headers]), strings([text for _, text in source.headers])
     name = Path(source.file).with_suffix(".cu").name.encode()
     failed = nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.text.encode(), name, len(names), texts, names)
-    if failed or nvrtc.nvrtcCompileProgram(program, len(source.options), strings(list(source.options))):
-        raise ToolchainError(output("ProgramLog").rstrip(b"\0").decode(errors="replace"))
-    return Binary(output("CUBIN"))
+    options = [*source.options, f"-DEASE={ease}", "--ptxas-options=-v", *(["--no-cache"] if release() >= 12090 else [])]
+    failed = failed or nvrtc.nvrtcCompileProgram(program, len(options), strings(options))
+    log = output("ProgramLog").rstrip(b"\0").decode(errors="replace")
+    if failed:
+        raise ToolchainError(log)
+    facts = {fact: max(map(int, re.findall(pattern, log)), default=0) for fact, pattern in _FACTS.items()}
+    return Binary(output("CUBIN"), facts | {"ease": ease}, output("PTX").rstrip(b"\0"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from typing import TYPE_CHECKING
 
@@ -21,20 +22,22 @@ def choose(artifact: Artifact, device: str | None) -> tuple[str, str]:
             raise RunError(f"{built_for}, so it cannot run on the CPU. Compile it again with --target cpu.")
         return "cpu", "cpu"
     index = gpu_index(device)
+
+    from qrun._devices import cuda_driver, cuda_match
+
+    present = {gpu: capability for gpu, capability in enumerate(cuda_driver.capabilities()) if index in (None, gpu)}
     if not gpu_targets:
-        raise RunError(f"{built_for}, so it cannot run on a GPU. Compile it again with a --target such as sm90.")
-
-    from qrun._devices.cuda_driver import capabilities
-
-    present = capabilities()
-    for target in gpu_targets:
-        supported = artifact.image(target).plan.capabilities
-        for gpu, capability in enumerate(present):
-            if capability in supported and index in (None, gpu):
-                return target, f"cuda:{gpu}"
+        wanted = cuda_match.target_for(next(iter(present.values()))) if present else "sm90, or the GPU's own"
+        raise RunError(f"{built_for}, so it cannot run on a GPU. Compile it again with --target {wanted}.")
+    if present and (best := cuda_match.best(artifact, gpu_targets, present)):
+        return best
     if device is None and "cpu" in artifact.targets:
+        if present:
+            logging.getLogger("qrun").warning(f"Running on the CPU. {cuda_match.mismatch(artifact, present)}")
         return "cpu", "cpu"
-    return gpu_targets[0], f"cuda:{index or 0}"  # opening it says what is wrong with the GPU
+    if present:
+        raise RunError(cuda_match.mismatch(artifact, present))
+    return gpu_targets[0], f"cuda:{index or 0}"  # opening it says why there is no such GPU
 
 
 def open_device(image: Image, name: str, limits: Limits) -> Device:

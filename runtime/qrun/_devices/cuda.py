@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 
 from qrun._artifact import Image
 from qrun._choices import CHOICE, SCORES, read_scores
-from qrun._devices import cuda_spans
+from qrun._devices import cuda_match, cuda_spans
 from qrun._devices.cuda_choices import Staging
 from qrun._devices.cuda_driver import Bytes, Driver, Handle
 from qrun._devices.cuda_memory import Memory
 from qrun._devices.cuda_program import Program
-from qrun._errors import RunError
 from qrun._plan import Plan
 from qrun._request import Logprobs
 from qrun._step import Indices, Limits, Step
@@ -42,11 +41,7 @@ class CudaDevice:
         self._driver = driver = Driver(index)
         self.description = f"cuda:{index} ({driver.name})"
         try:
-            if driver.capability not in plan.capabilities:
-                raise RunError(
-                    f"This artifact was compiled for {plan.target}, but {driver.name} is sm{driver.capability}. "
-                    "Run it on a matching GPU, or compile the model for another target."
-                )
+            image = cuda_match.image_for(driver, image)
             self._memory = Memory(driver, image, limits)
             self._program = Program(driver, image, self._memory)
             self.pages, self.window_pages, self.seats = self._memory.shares

@@ -14,7 +14,8 @@ from qrun._plan import Kernel
 
 Bytes = NDArray[np.uint8]
 Handle = Any
-_PROCESSORS, _MAJOR, _MINOR = 16, 75, 76  # of CUdevice_attribute
+_PROCESSORS, _INTEGRATED, _MAJOR, _MINOR = 16, 18, 75, 76  # of CUdevice_attribute
+_OLDEST_RELEASE = 12000
 
 
 def capabilities() -> list[int]:
@@ -35,8 +36,23 @@ def capabilities() -> list[int]:
 
 def processors(index: int) -> int:
     """Of a GPU that `capabilities` has found."""
+    return _attribute(_PROCESSORS, index)
+
+
+def release() -> int:
+    """The newest release of CUDA that the driver supports, such as 12090."""
     value = ctypes.c_int()
-    ctypes.CDLL("libcuda.so.1").cuDeviceGetAttribute(ctypes.byref(value), _PROCESSORS, index)
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(value))
+    return value.value
+
+
+def release_text(number: int) -> str:
+    return f"{number // 1000}.{number % 1000 // 10}"
+
+
+def _attribute(code: int, index: int) -> int:
+    value = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDeviceGetAttribute(ctypes.byref(value), code, index)
     return value.value
 
 
@@ -52,13 +68,22 @@ class Driver:
             )
         if index >= len(found):
             raise RunError(f"There is no GPU {index}. Choose from cuda:0 to cuda:{len(found) - 1}.")
+        self.cuda = release()
+        if self.cuda < _OLDEST_RELEASE:
+            raise RunError(
+                f"qrun needs CUDA {release_text(_OLDEST_RELEASE)}, but the NVIDIA driver supports "
+                f"{release_text(self.cuda)}. Install driver 525 or later, or use --device cpu."
+            )
         try:
             from cuda.bindings import driver
         except ImportError:
-            raise RunError("Running on a GPU needs the driver's bindings. Run: pip install cuda-bindings") from None
+            raise RunError(
+                "Running on a GPU needs the driver's bindings. Run: pip install 'cuda-bindings==12.9.*'"
+            ) from None
         self._api = driver
         self._undo: list[tuple[str, Handle]] = []
         self.capability, self.processors = found[index], processors(index)
+        self.integrated = bool(_attribute(_INTEGRATED, index))  # its memory is the host's
         device = self._call("cuDeviceGet", index)
         self.name: str = self._call("cuDeviceGetName", 256, device).split(b"\0")[0].decode()
         self._context = self._call("cuDevicePrimaryCtxRetain", device)
@@ -95,7 +120,9 @@ class Driver:
         self._call("cuMemcpyDtoDAsync", target, source, size, self._stream)
 
     def load(self, folder: Path, kernel: Kernel) -> Handle:
-        module = self._create("cuModuleLoadData", "cuModuleUnload", (folder / kernel.file).read_bytes())
+        """Its file is a cubin, or PTX for the driver to compile. Several threads may load at once."""
+        self.enter()
+        module = self._create("cuModuleLoadData", "cuModuleUnload", (folder / kernel.file).read_bytes() + b"\0")
         function = self._call("cuModuleGetFunction", module, kernel.symbol.encode())
         attributes = self._api.CUfunction_attribute
         limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -130,8 +157,9 @@ class Driver:
         config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
         config.sharedMemBytes, config.hStream = kernel.shared_bytes, self._stream
         attribute.id = self._api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        attribute.value.programmaticStreamSerializationAllowed = int(overlap)
-        config.attrs, config.numAttrs = [attribute], 1
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        if overlap:  # older cards know nothing of it
+            config.attrs, config.numAttrs = [attribute], 1
         return config
 
     def launch(self, function: Handle, config: Handle, parameters: int) -> None:

@@ -4,6 +4,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 from qrun._artifact import Image
+from qrun._devices import cpu_host
 from qrun._devices.cuda_driver import Driver
 from qrun._errors import RunError
 from qrun._pages import divide_memory
@@ -12,6 +13,7 @@ from qrun._step import Limits
 _PIECE_BYTES = 8 << 20
 _READERS = 12
 _RESERVE_BYTES = 512 << 20  # left for graphs, kernels and the driver
+_HOST_BYTES = 4 << 30  # left for the server and the system, where the GPU shares their memory
 
 
 class Memory:
@@ -25,6 +27,9 @@ class Memory:
         fixed_bytes = weight_bytes + sum(sizes.values())
 
         free, total = driver.memory()
+        if driver.integrated:
+            # The driver takes cached files for used memory, and our own weights are such a file.
+            free = max(cpu_host.available_memory() - _HOST_BYTES, 0)
         allowed = min(int(total * limits.memory_fraction), free - _RESERVE_BYTES)
         self.shares = shares = divide_memory(plan, limits, allowed - fixed_bytes)
         if min(map(shares.of, plan.caches)) < 1:
@@ -36,6 +41,7 @@ class Memory:
             )
 
         base = driver.allocate(weight_bytes)
+        _upload(driver, image, base, weight_bytes)
         self.weights = {name: base + start for name, (start, _) in image.tensors.items()}
         self.buffers = {name: driver.allocate(size) for name, size in sizes.items()}
         for name, size in sizes.items():
@@ -45,7 +51,6 @@ class Memory:
             for name, group in plan.caches.items()
         }
         self.states = [driver.allocate(shares.seats * size) for size in plan.state_bytes]
-        _upload(driver, image, base, weight_bytes)
 
 
 def _upload(driver: Driver, image: Image, address: int, size: int) -> None:
@@ -59,6 +64,8 @@ def _upload(driver: Driver, image: Image, address: int, size: int) -> None:
             piece = ring[index % slots, : size - starts[index]]
             if os.preadv(file.fileno(), [piece.data], image.data_start + starts[index]) != len(piece):
                 raise RunError(f"{image.weights} is cut short. Copy or compile the artifact again.")
+            if driver.integrated:  # or memory would hold the weights twice
+                os.posix_fadvise(file.fileno(), image.data_start + starts[index], len(piece), os.POSIX_FADV_DONTNEED)
             return len(piece)
 
         reads = [pool.submit(read, index) for index in range(slots)]

@@ -4,6 +4,7 @@ import ctypes
 import struct
 from collections import OrderedDict
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from qrun._artifact import Image
@@ -15,10 +16,18 @@ _GRAPHS_KEPT = 256
 Counts = Mapping[str, int]
 
 
+def _load(driver: Driver, image: Image) -> dict[str, Handle]:
+    kernels, load = image.plan.kernels, partial(driver.load, image.kernels)
+    if not any(kernel.file.endswith(".ptx") for kernel in kernels.values()):
+        return {name: load(kernel) for name, kernel in kernels.items()}
+    with ThreadPoolExecutor() as pool:  # the driver compiles each, the first time that it meets it
+        return dict(zip(kernels, pool.map(load, kernels.values()), strict=True))
+
+
 class Program:
     def __init__(self, driver: Driver, image: Image, memory: Memory, overlap: bool = True) -> None:
         self._driver, self._plan, self._memory, self._overlap = driver, image.plan, memory, overlap
-        self._functions = {name: driver.load(image.kernels, kernel) for name, kernel in image.plan.kernels.items()}
+        self._functions = _load(driver, image)
         # Each distinct argument has one cell, which all its launches point to. A step rewrites only its own.
         self._cells: dict[Argument, ctypes.Array[ctypes.c_char]] = {}
         self._graphs: OrderedDict[tuple[int, ...], Handle | None] = OrderedDict()

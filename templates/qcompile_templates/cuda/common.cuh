@@ -2,6 +2,13 @@
 #pragma once
 #include "primitives.cuh"
 
+// A kernel that spills registers is built again with more EASE, up to 4. Each level gives up some reading ahead,
+// unrolling or resident blocks, and changes no result.
+#ifndef EASE
+#define EASE 0
+#endif
+constexpr __host__ __device__ int eased_blocks(int resident) { return EASE < 3 ? resident : EASE == 3 && resident > 2 ? resident * 3 / 4 : 1; }
+
 #define MINUS_INFINITY __uint_as_float(0xff800000)
 
 struct Sum {

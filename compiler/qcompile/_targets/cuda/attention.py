@@ -26,6 +26,7 @@ def attend(program: Program, stage: AttendStage) -> None:
         cap=float(stage.cap),
         sinks=stage.sinks is not None,
         gated=stage.gated,
+        chip=program.chip,
     )
     shares = program.choose(Question(attention.Splitting(h), 1), None if stage.window else stage)
     h = replace(h, tuned_shares=shares)
@@ -59,12 +60,15 @@ def attend(program: Program, stage: AttendStage) -> None:
         program.launch(attention.attend(h), arguments, [Extent(h.shares), *heads], to.when, split)
         arguments = [*short, step_input("lengths"), *results]
         program.launch(attention.merge(h), arguments, [each_token, Extent(h.heads)], to.when, split)
-    if attention.fits_ring(h):
+    blocks = h.heads
+    if not program.chip.hopper:
+        flash, blocks = attention.mma_flash(h), attention.mma_flash_blocks(h)
+    elif attention.fits_ring(h):
         flash, cache = attention.flash_ring(h), program.cache_map(cache, 2 * h.padded)
     else:
         flash = attention.flash(h)
     arguments = [step_input("tiles"), *context, cache, scale, program.edge(stage.output), *options]
-    program.launch(flash, arguments, [Extent(h.heads), Extent(by="tiles")], Condition("tiles", 1))
+    program.launch(flash, arguments, [Extent(blocks), Extent(by="tiles")], Condition("tiles", 1))
 
 
 def _rope(

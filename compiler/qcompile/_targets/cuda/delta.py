@@ -18,6 +18,7 @@ def recur(program: Program, stage: DeltaStage) -> None:
     taps = rule.convolution.shape[1]
     s = delta.Shape(rule.key_heads, rule.value_heads, rule.key_size, rule.value_size, taps, rule.tiled)
     _check(program, s)
+    assert program.short_limit == DECODE_TOKENS, "no architecture has both this and latent attention"
     program.notes[_NOTE.format(DECODE_TOKENS)] = None
     seats = Argument("state", value=len(program.state_bytes))
     program.state_bytes.append(s.seat_bytes)
@@ -39,14 +40,14 @@ def recur(program: Program, stage: DeltaStage) -> None:
     spans, chunks, each_chunk = step_input("long_spans"), step_input("chunks"), Extent(by="chunks")
     when = Condition("long_spans", 1)
     arguments = [*constants, spans, chunks, source, seats, *scratch]
-    program.launch(delta.prepare(s), arguments, [Extent(s.key_heads), each_chunk], when)
+    program.launch(delta.prepare(s, program.chip), arguments, [Extent(s.key_heads), each_chunk], when)
     grid = [Extent(s.scan_blocks), heads, Extent(by="long_spans")]
-    program.launch(delta.scan(s), [spans, *scratch, seats], grid, when)
+    program.launch(delta.scan(s, program.chip), [spans, *scratch, seats], grid, when)
     arguments = [*norm, spans, chunks, source, scratch[-1], seats, program.edge(stage.output)]
     program.launch(delta.finish(s, dtype), arguments, [heads, each_chunk], when)
 
 
 def _check(program: Program, s: delta.Shape) -> None:
-    program.require("Gated DeltaNet key heads of size {}", s.key_size, delta.LARGEST_HEAD)
+    program.require("Gated DeltaNet key heads of size {}", s.key_size, delta.largest_key(program.chip))
     program.require("Gated DeltaNet value heads of size {}", s.value_size, delta.LARGEST_HEAD)
     program.require("Gated DeltaNet convolutions of {} taps", s.taps, delta.MOST_TAPS)

@@ -54,13 +54,14 @@ def _route(program: Program, stage: ExpertsStage) -> Argument:
 def _direct(program: Program, stage: ExpertsStage, choices: Argument, when: Condition, path: Path) -> None:
     (first,), (down,), chosen = stage.first, stage.down, stage.routing.chosen
     inner = _pair_rows(program, "inner", stage.inner.width, stage.inner.dtype, chosen, when.high)
-    kernel, blocks = banks.gemv(_shape(stage, first, stage.source, stage.inner), path)
+    kernel, blocks = banks.gemv(_shape(stage, first, stage.source, stage.inner), path, chip=program.chip)
     arguments = [*_constants(program, first), NULL, choices, program.edge(stage.source, decode=True), inner]
     program.launch(kernel, arguments, [Extent(chosen, "tokens"), Extent(blocks)], when)
 
     shape = _shape(stage, down, stage.inner, stage.output, add=True)
     arguments = [*_constants(program, down), choices, inner, *_shared(program, stage), program.edge(stage.output)]
-    program.launch(banks.weighted_sum(shape), arguments, [Extent(by="tokens"), Extent(shape.expert.strips)], when)
+    grid = [Extent(by="tokens"), Extent(shape.expert.strips)]
+    program.launch(banks.weighted_sum(shape, program.chip), arguments, grid, when)
 
 
 class _Sorted:
@@ -70,7 +71,7 @@ class _Sorted:
         self.program, self.stage, self.choices, self.when, self.path = program, stage, choices, when, path
         self.few = path.kind == "gemv"
         self.chosen = chosen = stage.routing.chosen
-        self.run_rows = banks.GEMV_RUN if self.few else banks.GEMM_RUN
+        self.run_rows = banks.GEMV_RUN if self.few else banks.gemm_run(program.chip)
         self.lane_order, self.pairs = _int(self.few), Extent(chosen, "tokens")
         self.places = program.buffer(f"places.{chosen}", Buffer(4, "tokens", chosen))
         runs = Buffer(routing.RUN_BYTES, "tokens", chosen, stage.count)
@@ -89,7 +90,7 @@ class _Sorted:
             output = stage.inner if fused else halves
             self._multiply(bank, stage.source, gathered, output, inner if fused else self._rows("halves", halves))
         if not fused:
-            kernel = rowwise.gate(stage.inner.width, stage.inner.dtype, stage.activation)
+            kernel = rowwise.gate(stage.inner.width, stage.inner.dtype, stage.activation, stage.first[0].gains.gated)
             grid = [self.pairs, Extent(-(-stage.inner.width // kernel.threads))]
             program.launch(kernel, [self._rows("halves", halves), inner, self.lane_order], grid, when)
 
@@ -127,12 +128,10 @@ class _Sorted:
     def _multiply(
         self, bank: Bank, source: Edge, read: Argument, output: Edge, written: Argument, late: bool = False
     ) -> None:
-        shape, experts = _shape(self.stage, bank, source, output), self.stage.count
-        tables = [*_constants(self.program, bank), self._members(bank), self.runs]
-        if self.few:
-            (kernel, blocks), reads = banks.gemv(shape, self.path, late), [read]
-        else:
-            kernel, blocks = banks.gemm(shape)
+        shape, experts, chip = _shape(self.stage, bank, source, output), self.stage.count, self.program.chip
+        tables, reads = [*_constants(self.program, bank), self._members(bank), self.runs], [read]
+        kernel, blocks = banks.gemv(shape, self.path, late, chip) if self.few else banks.gemm(shape, chip)
+        if chip.hopper and not self.few:
             reads = [Argument("tensor_map", read.name, rows) for rows in (self.run_rows // 2, self.run_rows)]
         arguments = [*tables, *reads, written._replace(value=bank.column * 4)]
         # There are no more runs than pairs, nor than whole runs and one more for each expert.
@@ -141,7 +140,7 @@ class _Sorted:
         for runs, low, high in bounds:
             if when := _narrowed(self.when, low, high):
                 grid = [runs, Extent(blocks)] if self.few else [Extent(blocks), runs]
-                likely = [_int(experts if low > sparse else 0)] if self.few and not late else []
+                likely = [_int(experts if low > sparse and chip.hopper else 0)] if self.few and not late else []
                 self.program.launch(kernel, [*arguments, *likely], grid, when)
 
 
@@ -170,6 +169,7 @@ def _shape(stage: ExpertsStage, bank: Bank, source: Edge, output: Edge, add: boo
         activation=stage.activation,
         output_pitch=pitch(output.width),
         output_dtype=output.dtype,
+        gains=bank.gains,
     )
     return BankShape(expert, bank.stride, stage.routing.chosen)
 

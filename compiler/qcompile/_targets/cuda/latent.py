@@ -1,6 +1,7 @@
 """Launches of latent attention."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 from qcompile._graph import Latent
@@ -13,13 +14,14 @@ from qcompile_kernels.cuda.attention import ROPE_WARPS
 from qcompile_kernels.cuda.latent import Latents
 from qrun._plan import Argument, Buffer, Condition, Extent
 
+_EVERY_LENGTH = 2**31 - 1
 _PLAIN_ORDER = Argument("int", value=0)
 
 
 def attend(program: Program, stage: LatentStage) -> None:
     latent, dtypes = stage.latent, (stage.cache_dtype, stage.output.dtype)
     _check_sizes(program, latent)
-    shape = Latents(latent.heads, latent.rank, latent.plain, latent.turned, latent.value_size, *dtypes)
+    shape = Latents(latent.heads, latent.rank, latent.plain, latent.turned, latent.value_size, *dtypes, program.chip)
     key_up = _matrix(program, shape, latent.key_up, shape.padded_rank, shape.padded_plain)
     value_up = _matrix(program, shape, latent.value_up, shape.padded_value, shape.padded_rank)
     cache = program.cache(shape.page_bytes, shape.dtype)
@@ -47,6 +49,9 @@ def attend(program: Program, stage: LatentStage) -> None:
         arguments = [value_up, *short, absorbed, to.buffer, to.lane_order]
         program.launch(kernels.expand(shape), arguments, _by_head_grid(shape, shape.value_size), to.when, some)
 
+    if not program.chip.hopper:  # shared memory has no room for more than decode's 16 rows of queries
+        program.short_limit = _EVERY_LENGTH
+        return
     arguments = [key_up, value_up, step_input("tiles"), *context, absorbed, program.edge(stage.output)]
     grid = [Extent(shape.heads * kernels.FLASH_PARTS), Extent(by="tiles")]
     program.launch(kernels.flash(shape), arguments, grid, Condition("tiles", 1))
@@ -75,6 +80,8 @@ def _matrix(program: Program, shape: Latents, matrix: Matrix, padded_rows: int, 
     assert matrix.encoding.dense_type == shape.dtype and matrix.order is None
     rows = matrix.rows // shape.heads
     pack = partial(kernels.pack, rows=rows, padded_rows=padded_rows, padded_columns=padded_columns)
+    if shape.dtype != "f16":  # another target may have rounded it to f16, and shares the file
+        matrix = replace(matrix, name=f"{matrix.name}.{shape.dtype}")
     return program.weights.matrix(matrix, shape.heads * padded_rows * padded_columns * 2, rows, pack)
 
 

@@ -14,6 +14,7 @@ from qcompile._stages import (
 )
 from qcompile._targets.draft import NULL, Choose, Draft, first_guess, step_input
 from qcompile_kernels.cuda import attention
+from qcompile_kernels.cuda.chips import CHIPS
 from qcompile_kernels.cuda.kernel import Unbuilt
 from qcompile_kernels.cuda.layout import STRIP_ROWS, Layout, pitch
 from qcompile_kernels.cuda.projection import DECODE_TOKENS
@@ -28,8 +29,7 @@ _MIXTURE_SHARED_PERCENT = 72
 
 
 def usual_card(target: str) -> Card:
-    """An H100 SXM or an H200."""
-    return Card(target, 132)
+    return Card(target, CHIPS[target].processors)
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,8 @@ class Operand:
 
 class Program(Draft):
     def __init__(self, target: str, choose: Choose | None = None) -> None:
-        self.target = target
+        self.target, self.chip = target, CHIPS[target]
+        self.short_limit = DECODE_TOKENS  # so that flash attention never has to write in lane order
         super().__init__(attention.PAGE_TOKENS, choose or first_guess(usual_card(target)))
         self.kernels: dict[str, Unbuilt] = {}
         self.buffer("sampled", Buffer(4, "outputs"))
@@ -67,11 +68,14 @@ class Program(Draft):
                 symbol=kernel.symbol,
                 threads=kernel.threads,
                 shared_bytes=facts[name].get("shared_bytes", kernel.shared_bytes),
-                overlaps=kernel.source.toolchain == "nvrtc",
-                shared_percent=_MIXTURE_SHARED_PERCENT if self.routers and name in for_one else 0,
+                overlaps=self.chip.overlaps and kernel.source.toolchain == "nvrtc",
+                shared_percent=_MIXTURE_SHARED_PERCENT if self.chip.hopper and self.routers and name in for_one else 0,
             )
             for name, kernel in self.kernels.items()
         }
+        for name, kernel in kernels.items():
+            size = kernel.shared_bytes + facts[name].get("static_bytes", 0)
+            self.require(f"The tiles of {kernel.symbol}, at {{}} bytes of shared memory,", size, self.chip.block_bytes)
         launches = tuple(
             launch._replace(arguments=launch.arguments + (NULL,) * facts[launch.kernel].get("added_parameters", 0))
             for launch in self.launches
@@ -84,8 +88,8 @@ class Program(Draft):
             buffers=self.buffers,
             caches=self.caches,
             programs={"text": launches},
-            capabilities=(90,),
-            short_limit=DECODE_TOKENS,  # so that flash attention never has to write in lane order
+            capabilities=self.chip.runs_on,
+            short_limit=self.short_limit,
             tile_tokens=attention.TILE_TOKENS,
             state_bytes=tuple(self.state_bytes),
             routers=tuple(self.routers),
@@ -93,7 +97,8 @@ class Program(Draft):
 
     def launch(self, kernel: Unbuilt, arguments: list[Argument], grid: list[Extent], *when: Condition) -> None:
         name = kernel.source.file.removesuffix(".cubin")
-        self.kernels[name] = kernel
+        if name not in self.kernels:
+            self.kernels[name] = kernel.on(self.chip)
         self.launches.append(Launch(name, tuple(arguments), tuple(grid), when))
 
     def skip_without_outputs(self) -> None:

@@ -7,7 +7,7 @@ from qcompile._targets.cuda.program import Program
 from qcompile._targets.draft import NULL, Question, ranges
 from qcompile_kernels.cuda import projection
 from qcompile_kernels.cuda.layout import STRIP_ROWS, pitch
-from qcompile_kernels.cuda.projection import FP8_TOKENS, GemvTile, PairedTile, Projection, RingTile
+from qcompile_kernels.cuda.projection import FP8_TOKENS, GemvTile, MmaTile, PairedTile, Projection, RingTile
 from qcompile_kernels.cuda.tiles import BUCKETS, Tiling
 from qrun._plan import Argument, Buffer, Condition, Extent
 
@@ -26,6 +26,7 @@ def project(program: Program, stage: ProjectStage) -> None:
         activation=stage.activation,
         output_pitch=pitch(output.width),
         output_dtype=output.dtype,
+        gains=stage.gains,
     )
     last, choices = _USUAL_OUTPUTS if source.rows == "outputs" else BUCKETS[-1], []
     for tokens in BUCKETS[: BUCKETS.index(last) + 1]:
@@ -46,7 +47,7 @@ def project(program: Program, stage: ProjectStage) -> None:
 def _gemm(
     program: Program,
     p: Projection,
-    tile: RingTile,
+    tile: RingTile | MmaTile,
     constants: list[Argument],
     source: Edge,
     written: Argument,
@@ -58,7 +59,8 @@ def _gemm(
         assert when.high
         size = when.high * tile.splits * p.strips * STRIP_ROWS * 4
         sums = program.buffer("shares", max(Buffer(size, 1), program.buffers.get("shares", Buffer(0, 1))))
-    arguments = [*constants, Argument("tensor_map", read.name, tile.tokens), sums, tokens, *factors]
+    read = read if isinstance(tile, MmaTile) else Argument("tensor_map", read.name, tile.tokens)
+    arguments = [*constants, read, sums, tokens, *factors]
     grid = [Extent(by=source.rows, per=tile.tokens), Extent(-(-p.strips // tile.strips)), Extent(tile.splits)]
     if isinstance(tile, PairedTile):
         grid = [Extent(2, by="processors", per=2)]

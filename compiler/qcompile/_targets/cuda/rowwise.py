@@ -53,7 +53,7 @@ def permute(program: Program, stage: PermuteStage) -> None:
 
 def gate(program: Program, stage: GateStage) -> None:
     output = stage.output
-    kernel = rowwise.gate(output.width, output.dtype, stage.activation)
+    kernel = rowwise.gate(output.width, output.dtype, stage.activation, stage.gain)
     grid = [Extent(by=output.rows), Extent(-(-output.width // kernel.threads))]
     for to in program.operands(output):
         program.launch(kernel, [program.edge(stage.source), to.buffer, to.lane_order], grid, to.when)
