@@ -100,7 +100,7 @@ def main(
         if options:
             with _console.progress() as progress:
                 compiled = _pipeline.compile_checkpoint(lazy_checkpoint(model), options, progress)
-            click.echo(_console.summary(compiled, progress.seconds, time.perf_counter() - start), err=True)
+            click.echo(_console.summary(compiled, progress, time.perf_counter() - start), err=True)
             return
         _staging.check_space(output, model.size)
         with _staging.unwinding_on_sigterm(), _staging.staged(output) as folder:

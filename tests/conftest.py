@@ -21,12 +21,14 @@ def kernel_cache(tmp_path_factory):
 
 @pytest.fixture
 def one_instruction_set(monkeypatch):
-    """Builds only the cpu kernels that this processor would run, in a third of the time."""
+    """Builds only the cpu kernels that this processor would run, in a fifth of the time."""
     from qcompile._targets import usual_card  # these load NumPy, which must see OMP_NUM_THREADS
     from qcompile_kernels.cpu.library import MACHINES
 
     machine, best = usual_card("cpu").capability.split("-")
     monkeypatch.setitem(MACHINES, machine, tuple(each for each in MACHINES[machine] if each.name == best))
+    for other in MACHINES.keys() - {machine}:
+        monkeypatch.delitem(MACHINES, other)
 
 
 @pytest.fixture(scope="session")

@@ -42,6 +42,7 @@ class Checkpoint:
     dtype: Float | None  # what the config declares
     notes: list[str]
     stored: dict[str, Stored] = field(default_factory=dict)  # how the checkpoint holds each matrix, by its name
+    contents: Contents | None = None  # what the matrices are read from, with any overrides
 
 
 @contextmanager
@@ -114,8 +115,9 @@ def load(
     flags |= {"tokenizer": other.hub.get("repository", "") if other else None, "chat_template": template and ""}
     source["flags"] = {name: value for name, value in flags.items() if value is not None}
     dtype = DTYPES.get(str(config.values.get("dtype") or config.values.get("torch_dtype")).removeprefix("torch."))
+    contents = _overrides.apply(stated, overrides)
     return Checkpoint(
-        location.name, graph, text.tokenizer, text.settings, ignored, source, dtype, notes, weights.stored
+        location.name, graph, text.tokenizer, text.settings, ignored, source, dtype, notes, weights.stored, contents
     )
 
 

@@ -3,28 +3,75 @@
 import json
 import sys
 import time
+import traceback
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
 from qcompile._errors import CompileError
 
+REFUSED, USAGE, FAULT, INTERRUPTED, TERMINATED = 1, 2, 70, 130, 143
+
+
+class _Command(click.Command):
+    """Gives each way of failing its exit status and, with --json, its object."""
+
+    def parse_args(self, context: click.Context, words: list[str]) -> list[str]:
+        self._as_json = "--json" in words  # known even if the words do not parse
+        try:
+            return super().parse_args(context, words)
+        except click.UsageError as error:
+            self._report(USAGE, error.format_message())
+            raise
+
+    def invoke(self, context: click.Context) -> None:
+        try:
+            super().invoke(context)
+        except click.UsageError as error:
+            self._report(USAGE, error.format_message())
+            raise
+        except CompileError as error:
+            self._fail(REFUSED, str(error))
+        except KeyboardInterrupt:
+            self._fail(INTERRUPTED, "interrupted")
+        except SystemExit as stop:
+            if stop.code != TERMINATED:
+                raise
+            self._fail(TERMINATED, "terminated")
+        except MemoryError:
+            self._fail(REFUSED, "Memory ran out. Free some, or run on fewer cores: each holds a block of weights.")
+        except BrokenPipeError:  # such as `| head`, which click deals with
+            raise
+        except Exception as error:
+            traceback.print_exc()
+            self._fail(FAULT, f"This is a fault in qcompile: {type(error).__name__}: {error}")
+
+    def _fail(self, status: int, message: str) -> NoReturn:
+        click.echo(f"qcompile: {message}", err=True)
+        self._report(status, message)
+        sys.exit(status)
+
+    def _report(self, status: int, message: str) -> None:
+        if self._as_json:
+            click.echo(json.dumps({"ok": False, "exit_code": status, "error": message}, indent=2))
+
 
 def _show_version(context: click.Context, _: click.Parameter, wanted: bool) -> None:
     if wanted:
-        from qcompile._version import version
+        from qrun._version import VERSION
 
-        click.echo(f"qcompile {version()}")
+        click.echo(f"qcompile {VERSION}")
         context.exit()
 
 
 @click.command(
+    cls=_Command,
     context_settings={
         "help_option_names": ["-h", "--help"],
         "max_content_width": 100,
         "token_normalize_func": lambda flag: flag.replace("_", "-"),
-    }
+    },
 )
 @click.argument("model")
 @click.option(
@@ -73,7 +120,7 @@ def _show_version(context: click.Context, _: click.Parameter, wanted: bool) -> N
 @click.option("--trust-remote-code", is_flag=True, help="No effect: a checkpoint's code is never run.")
 @click.option("-q", "--quantization", metavar="NAME", help="No effect: formats are read from the checkpoint.")
 @click.option("--dry-run", is_flag=True, help="Read only headers, and print formats, types, padding and memory.")
-@click.option("--json", "as_json", is_flag=True, help="With --dry-run: print JSON.")
+@click.option("--json", "as_json", is_flag=True, help="Print the outcome, good or bad, as one JSON object on stdout.")
 @click.option(
     "--max-model-len", type=click.IntRange(min=2), metavar="N", help="With --dry-run: the context to size memory for."
 )
@@ -94,16 +141,14 @@ def main(
     MODEL is a folder of safetensors, a GGUF file, an ONNX export, or a Hugging Face id such as org/name.
     With --tune or --tuning it may be an artifact, whose kernels are then chosen again.
     """
-    if not dry_run and as_json:
-        raise click.UsageError("--json is for --dry-run. A build writes its report.json into the artifact.")
     if not dry_run and max_model_len:
         raise click.UsageError("--max-model-len is for --dry-run, or for qrun: an artifact serves any context length.")
     if len(hf_overrides) > 1:
         raise click.UsageError("--hf-overrides was given more than once. Put all the changes in one JSON object.")
     start = time.perf_counter()
-    from qcompile import _console, _pipeline
+    from qcompile import _console, _pipeline, _staging
 
-    try:
+    with _staging.unwinding_on_sigterm():
         options = _pipeline.Options.parse(target or None, hf_overrides=next(iter(hf_overrides), None), **given)
         if dry_run:
             from qcompile import _dry_run
@@ -113,9 +158,7 @@ def main(
             return
         with _console.progress() as progress:
             compiled = _pipeline.compile_model(model, options, progress)
-    except CompileError as error:
-        sys.exit(f"qcompile: {error}")
-    except KeyboardInterrupt:
-        click.echo("qcompile: interrupted", err=True)
-        sys.exit(130)
-    click.echo(_console.summary(compiled, progress.seconds, time.perf_counter() - start), err=True)
+    seconds = time.perf_counter() - start
+    click.echo(_console.summary(compiled, progress, seconds), err=True)
+    if as_json:
+        click.echo(json.dumps(_console.outcome(compiled, progress, seconds), indent=2))

@@ -1,14 +1,16 @@
 """What the command shows on stderr: bars on a terminal, plain lines elsewhere, and a closing summary."""
 
+import os
 import shlex
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from qcompile._pipeline import Compiled
 from qcompile._progress import Advance, Progress, size_text
 from qcompile._report import WIDENED
+from qcompile._writer import Compiled
 
 _LABELS = {
     "read": "Reading the checkpoint",
@@ -47,6 +49,7 @@ class _Bars(Progress):
 @contextmanager
 def progress() -> Iterator[Progress]:
     if not sys.stderr.isatty():
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
         yield _Lines()
         return
     shown = _Bars()
@@ -57,7 +60,21 @@ def progress() -> Iterator[Progress]:
             shown.bars.stop()
 
 
-def summary(compiled: Compiled, seconds: Mapping[str, float], total_seconds: float) -> str:
+def outcome(compiled: Compiled, progress: Progress, total_seconds: float) -> dict[str, Any]:
+    """What --json prints of a build."""
+    cached, weights = progress.kernels_cached, progress.weights_reused
+    return {
+        "ok": True,
+        "output": str(compiled.path),
+        "sha256": compiled.sha256,
+        "kernels": {"built": cached.count(False), "reused": cached.count(True)},
+        "weights": {name: "reused" if reused else "packed" for name, reused in weights.items()},
+        "seconds": {name: round(value, 2) for name, value in (progress.seconds | {"total": total_seconds}).items()},
+        "report": compiled.report,
+    }
+
+
+def summary(compiled: Compiled, progress: Progress, total_seconds: float) -> str:
     report, count = compiled.report, compiled.report["parameters"]
     parameters = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
     rows = {"model": f"{report['architecture']}, {parameters} parameters as {', '.join(report['encodings'])}"}
@@ -74,6 +91,8 @@ def summary(compiled: Compiled, seconds: Mapping[str, float], total_seconds: flo
             rows["widened"] = f"{rows['widened']}; {grown}" if "widened" in rows else grown
     if report["ignored_count"]:
         rows["ignored"] = f"{report['ignored_count']} of the checkpoint's tensors; report.json says why"
+    rows["reused"] = _reused(progress)
+    seconds = progress.seconds
     rows["time"] = ", ".join(f"{name} {seconds[name]:.1f} s" for name in _LABELS if name in seconds)
     rows["run it"] = f"qrun {shlex.quote(str(compiled.path))}"
     return "\n".join(
@@ -84,3 +103,10 @@ def summary(compiled: Compiled, seconds: Mapping[str, float], total_seconds: flo
             *(f"Warning: {warning}" for warning in report["warnings"]),
         ]
     )
+
+
+def _reused(progress: Progress) -> str:
+    parts = [name for name, reused in progress.weights_reused.items() if reused]
+    if any(cached := progress.kernels_cached):
+        parts.append(f"{sum(cached)} of {len(cached)} kernel files")
+    return ", ".join(parts) or "nothing"

@@ -1,20 +1,20 @@
 """The compiler, in a straight line."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
 
-from qcompile import _checkpoint, _dtypes, _staging, _targets, _writer
+from qcompile import _bundle, _checkpoint, _dtypes, _staging, _targets, _writer
 from qcompile._errors import CompileError
 from qcompile._graph import Embed, Graph, matrices_of
 from qcompile._program import Program, build_kernels, building_kernels, prepare, tuned
 from qcompile._progress import Progress
 from qcompile._sample import sample_tokens
 from qcompile._tune.tuner import Settings
+from qcompile._writer import Compiled
 from qcompile_kernels.encoding import Float
 
 if TYPE_CHECKING:
@@ -92,14 +92,21 @@ class Options:
         )
 
 
-@dataclass(frozen=True)
-class Compiled:
-    path: Path
-    report: dict[str, Any]
-
-
 def compile_model(model: str | PathLike[str], options: Options, progress: Progress | None = None) -> Compiled:
-    progress = progress or Progress()
+    try:
+        return _compile(model, options, progress or Progress())
+    except OSError as error:
+        if not _staging.is_full(error):
+            raise
+        raise CompileError(
+            f"Cannot write {error.filename or 'a temporary file'}: {error.strerror}. "
+            "Free some space, or set TMPDIR to a folder on another disk."
+        ) from error
+
+
+def _compile(model: str | PathLike[str], options: Options, progress: Progress) -> Compiled:
+    if options.tuning:
+        _staging.recover(Path(os.path.expanduser(model)))
     if options.tuning and _staging.is_artifact(Path(os.path.expanduser(model))):
         return _tune_artifact(Path(os.path.expanduser(model)), options, progress)
     if options.output:
@@ -115,8 +122,7 @@ def _tune_artifact(path: Path, options: Options, progress: Progress) -> Compiled
     assert options.tuning
     if options != Options(options.targets, options.output, tuning=options.tuning):
         raise CompileError(f"{path} is an artifact, so only its tuning can change. For other flags, compile its model.")
-    output = options.output or path
-    return Compiled(output, retune(path, output, options.tuning, progress))
+    return retune(path, options.output or path, options.tuning, progress)
 
 
 def read(model: str | PathLike[str], options: Options, dry_run: bool = False) -> _checkpoint.Checkpoint:
@@ -161,7 +167,7 @@ def compile_checkpoint(checkpoint: _checkpoint.Checkpoint, options: Options, pro
         built = early.result()
         programs = [tuned(program, progress) for program in programs]
         binaries = build_kernels(programs, progress, built=built)
-        return Compiled(output, _writer.write(output, checkpoint, reference, programs, binaries, progress))
+        return _writer.write(output, checkpoint, reference, programs, binaries, progress)
 
 
 def _evaluate(graph: Graph, tokens: Sequence[int], programs: Sequence[Program], progress: Progress) -> "Reference":
@@ -173,5 +179,4 @@ def _evaluate(graph: Graph, tokens: Sequence[int], programs: Sequence[Program], 
 
 
 def default_output(name: str, targets: Sequence[str]) -> Path:
-    plain = re.sub(r"[^\w.+-]+", "-", name.rpartition("/")[2]).strip(".-")[:100] or "model"
-    return Path("artifacts", "-".join([plain, *targets]))
+    return Path("artifacts", "-".join([_bundle.plain_name(name), *targets]))

@@ -8,10 +8,12 @@ Advance = Callable[[int], None]
 
 
 class Progress:
-    """Times the steps and shows nothing. The command overrides `show`."""
+    """Times the steps, notes what they reused, and shows nothing. The command overrides `show`."""
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
+        self.kernels_cached: list[bool] = []  # for each source that was needed, whether the cache had it
+        self.weights_reused: dict[str, bool] = {}  # by file, whether the older artifact had it
 
     @contextmanager
     def step(self, name: str, total: int | None = None) -> Iterator[Advance]:

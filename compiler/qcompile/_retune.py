@@ -1,7 +1,5 @@
 """Choose an existing artifact's kernels again. Its weights and its self-test stay as they are."""
 
-import os
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -11,25 +9,26 @@ from qcompile._errors import CompileError
 from qcompile._program import Program
 from qcompile._progress import Progress
 from qcompile._tune.tuner import Settings, Tuner
-from qcompile._version import version
 from qrun import RunError, load
-from qrun._artifact import MANIFEST, REPORT, WEIGHT_ALIGNMENT, Artifact
+from qrun._artifact import REPORT, WEIGHT_ALIGNMENT, Artifact
+from qrun._version import VERSION
 
 
-def retune(path: Path, output: Path, settings: Settings, progress: Progress) -> dict[str, Any]:
-    """Publish the result at `output`, which may be `path`, and return its report."""
+def retune(path: Path, output: Path, settings: Settings, progress: Progress) -> _writer.Compiled:
+    """Publish the result at `output`, which may be `path`."""
     try:
         artifact = Artifact(path)
         _staging.check_output(output)
         with _staging.unwinding_on_sigterm():
             programs = [_program.tuned(_restore(artifact, each, settings), progress) for each in artifact.targets]
             with _staging.staged(output) as folder:
-                report = _write(folder, artifact, programs, _program.build_kernels(programs, progress))
+                report, sha256 = _write(folder, artifact, programs, _program.build_kernels(programs, progress))
                 for present in filter(None, (program.tuner.present for program in programs)):
                     load(folder.path, present.device, max_num_seqs=1).close()  # runs the self-test
     except RunError as error:
         raise CompileError(str(error)) from None
-    return report
+    progress.weights_reused = {program.weights_file: True for program in programs}
+    return _writer.Compiled(output, report, sha256)
 
 
 def _restore(artifact: Artifact, target: str, settings: Settings) -> Program:
@@ -54,7 +53,7 @@ def _restore(artifact: Artifact, target: str, settings: Settings) -> Program:
 
 def _write(
     folder: _staging.Folder, artifact: Artifact, programs: list[Program], binaries: _program.Binaries
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], str]:
     report = artifact.report()
     report["warnings"] = [warning for warning in report["warnings"] if ": Tuning " not in warning]
     for program in programs:
@@ -62,18 +61,13 @@ def _write(
         report["targets"][program.target] |= {key: value for key, value in facts.items() if key != "dtypes"}
         report["warnings"] += _report.tuning_warnings(program)
     folder.write_json(REPORT, report)
+    _writer.write_bundle(folder, artifact.name, programs)  # the new plans need the runtime that goes with them
     for name, entry in artifact.manifest["files"].items():
-        if name not in folder.files and not name.startswith("targets/"):
-            _share(artifact.path / name, folder.path / name)
-            folder.files[name] = entry
-    changed = {"toolchain": {"qcompile": version()} | _program.toolchains(programs)}
-    folder.write_json(MANIFEST, artifact.manifest | changed | {"files": dict(sorted(folder.files.items()))})
-    return report
-
-
-def _share(source: Path, target: Path) -> None:
-    target.parent.mkdir(exist_ok=True)
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)
+        kept = name not in folder.files and not name.startswith(("targets/", "runtime/"))
+        if kept and not folder.adopt(name, artifact.path, entry):
+            raise CompileError(
+                f"Cannot carry over {artifact.path / name}: it is damaged, or there is no room for a copy. "
+                f"Run `qrun {artifact.path} --check`, and check the free space."
+            )
+    toolchain = {"qcompile": VERSION} | _program.toolchains(programs)
+    return report, folder.write_manifest(artifact.manifest | {"toolchain": toolchain})

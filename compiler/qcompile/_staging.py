@@ -1,25 +1,31 @@
 """Build a folder out of sight and publish it by rename: an artifact is whole or absent."""
 
+import errno
 import fcntl
 import hashlib
 import json
 import os
+import re
 import secrets
 import shutil
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from qcompile import _swap
 from qcompile._errors import CompileError
 from qcompile._progress import size_text
 from qcompile._threads import thread_pool
-from qrun._artifact import MANIFEST
+from qrun._artifact import MANIFEST, FileEntry, sealed
 
 _LITTER = (".DS_Store", "Thumbs.db")
+_BYTECODE = re.compile(r"__pycache__/__main__\.[\w.-]+")  # `python ARTIFACT` leaves it
 _ELSEWHERE = "Choose another folder with -o."
+_TURN_SECONDS = 3
 
 
 class Folder:
@@ -27,13 +33,36 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.files: dict[str, dict[str, Any]] = {}
+        self.files: dict[str, FileEntry] = {}
 
     def write(self, name: str, content: str | bytes) -> None:
         self.stream(name, [content.encode() if isinstance(content, str) else content])
 
     def write_json(self, name: str, content: object) -> None:
         self.write(name, json.dumps(content, indent=1) + "\n")
+
+    def write_manifest(self, facts: dict[str, Any]) -> str:
+        """Returns its hash."""
+        manifest = sealed(facts | {"files": dict(sorted(self.files.items()))})
+        self.write_json(MANIFEST, manifest)
+        return str(manifest["sha256"])
+
+    def adopt(self, name: str, other: Path, entry: FileEntry) -> bool:
+        """Take the file of this name from another artifact, if it is what `entry` says."""
+        source, path = Path(os.path.realpath(other / name)), self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):
+            try:
+                os.link(source, path)
+            except OSError:
+                shutil.copyfile(source, path)
+            with path.open("rb") as file:  # ours, because the other may be replaced at any time
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+            if entry == {"size": path.stat().st_size, "sha256": digest}:
+                self.files[name] = entry
+                return True
+        path.unlink(missing_ok=True)
+        return False
 
     def stream(
         self, name: str, pieces: Iterable[bytes | memoryview], advance: Callable[[int], None] = lambda size: None
@@ -50,7 +79,25 @@ class Folder:
 
 def check_output(output: Path) -> None:
     """Refuse a place that cannot be written, or where publishing would destroy anything but an artifact."""
+    recover(output)
     place = Path(os.path.realpath(output))
+    with _turn(place):
+        _check(output, place)
+
+
+def recover(output: Path) -> None:
+    """Clear up after builds that were killed outright. They leave a hidden folder, and no longer hold its lock."""
+    place = Path(os.path.realpath(output))
+    with ExitStack() as claims, _turn(place), suppress(OSError):
+        for work in sorted(place.parent.iterdir()):
+            if work.name.startswith(_work_prefix(place)):
+                with suppress(OSError):
+                    _swap.recover(work, place)
+                    claims.enter_context(_locked(work))
+                    claims.callback(shutil.rmtree, work, ignore_errors=True)
+
+
+def _check(output: Path, place: Path) -> None:
     parent = _existing_parent(place)
     if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
         raise CompileError(f"Cannot create {output}: {parent} is not a folder that you can write to. {_ELSEWHERE}")
@@ -66,7 +113,9 @@ def check_output(output: Path) -> None:
         own = set()
     for path in place.rglob("*"):
         name = path.relative_to(place).as_posix()
-        if name in own or path.name in _LITTER or (own and path.is_dir() and not path.is_symlink()):
+        if name in own or path.name in _LITTER:
+            continue
+        if own and (_BYTECODE.fullmatch(name) or (path.is_dir() and not path.is_symlink())):
             continue
         what = f"holds {name}, which is not part of the artifact there" if own else "exists and is not an artifact"
         raise CompileError(f"{output} {what}, so it will not be replaced. Move it, or choose another folder with -o.")
@@ -76,7 +125,7 @@ def check_output(output: Path) -> None:
 
 def check_space(output: Path, needed: int) -> None:
     place = Path(os.path.realpath(output))
-    _remove_abandoned(place)
+    recover(output)
     free = shutil.disk_usage(_existing_parent(place)).free
     if free < needed:
         raise CompileError(
@@ -93,20 +142,22 @@ def staged(output: Path) -> Iterator[Folder]:
     try:
         with ExitStack() as cleanup:
             cleanup.callback(shutil.rmtree, work, ignore_errors=True)
-            (work / "new").mkdir(parents=True)
-            with suppress(OSError):  # some network file systems have no locks
-                cleanup.enter_context(_locked(work))
-            yield Folder(work / "new")
-            check_output(output)  # again: a long build gives the folder time to change
-            try:
-                if place.exists():
-                    place.rename(work / "old")
-                (work / "new").rename(place)
-            finally:
-                if not place.exists() and (work / "old").exists():
-                    (work / "old").rename(place)
+            place.parent.mkdir(parents=True, exist_ok=True)
+            with _turn(place):
+                (work / _swap.NEW).mkdir(parents=True)
+                with suppress(OSError):  # some network file systems have no locks
+                    cleanup.enter_context(_locked(work))
+            yield Folder(work / _swap.NEW)
+            with _turn(place):
+                _check(output, place)  # again: a long build gives the folder time to change
+                _swap.publish(work, place)
     except OSError as error:
-        raise CompileError(f"Cannot write {output}: {error.strerror or error}. {_ELSEWHERE}") from error
+        remedy = "Free some space, or choose a folder on another disk with -o." if is_full(error) else _ELSEWHERE
+        raise CompileError(f"Cannot write {output}: {error.strerror or error}. {remedy}") from error
+
+
+def is_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 @contextmanager
@@ -158,10 +209,15 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _remove_abandoned(place: Path) -> None:
-    """A build that was killed outright leaves its hidden folder behind, and no longer holds its lock."""
-    with suppress(OSError):
-        for sibling in place.parent.iterdir():
-            if sibling.name.startswith(_work_prefix(place)):
-                with suppress(OSError), _locked(sibling):
-                    shutil.rmtree(sibling)
+@contextmanager
+def _turn(place: Path) -> Iterator[None]:
+    """Builds take turns at looking at an output and changing it, which takes each a moment."""
+    deadline = time.monotonic() + _TURN_SECONDS  # the parent is not ours, so another program may hold its lock
+    with ExitStack() as held:
+        with suppress(OSError):
+            while time.monotonic() < deadline:
+                with suppress(BlockingIOError):
+                    held.enter_context(_locked(place.parent))
+                    break
+                time.sleep(0.01)
+        yield

@@ -14,12 +14,12 @@ DATA_ALIGNMENT = 1 << 16  # a page on every system that we know of
 
 
 def file_size(tensors: Mapping[str, Packed]) -> int:
-    return len(_header(tensors)) + sum(_padded(tensor.size) for tensor in tensors.values())
+    return len(header(tensors)) + sum(_padded(tensor.size) for tensor in tensors.values())
 
 
 def contents(tensors: Mapping[str, Packed]) -> Generator[bytes | memoryview, None, None]:
     """The file, a piece at a time."""
-    yield _header(tensors)
+    yield header(tensors)
     with thread_pool() as pool:
         pieces = in_order(pool, (piece for tensor in tensors.values() for piece in tensor.pieces))
         for name, tensor in tensors.items():
@@ -38,7 +38,7 @@ def _padded(size: int) -> int:
     return size + -size % WEIGHT_ALIGNMENT
 
 
-def _header(tensors: Mapping[str, Packed]) -> bytes:
+def header(tensors: Mapping[str, Packed]) -> bytes:
     entries, start = {}, 0
     for name, tensor in tensors.items():
         size = _padded(tensor.size)

@@ -1,26 +1,33 @@
 """Lay out an artifact. The same input gives the same bytes: no file holds a time or an absolute path."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qcompile import _report, _stages_file, _weights_file
+from qcompile import _bundle, _report, _reuse, _stages_file, _weights_file
 from qcompile._checkpoint import Checkpoint
 from qcompile._program import Binaries, Program, toolchains, weights_files
-from qcompile._progress import Progress
+from qcompile._progress import Advance, Progress
 from qcompile._staging import Folder, staged
 from qcompile._tune import records
-from qcompile._version import version
-from qrun._artifact import FORMAT, MANIFEST, REPORT, SELF_TEST, TEXT_SETTINGS, TOKENIZER, kernel_file, plan_file
+from qrun._artifact import FORMAT, REPORT, SELF_TEST, TEXT_SETTINGS, TOKENIZER, kernel_file, plan_file
 from qrun._plan import Plan
 from qrun._self_test import Answers, Route, Rule
+from qrun._version import VERSION
 
 if TYPE_CHECKING:
     from qcompile._reference import Reference
 
-_SMALL_FILES = 64 << 20  # room for the kernels, plans and tokenizer
+_SMALL_FILES = 64 << 20  # room for the kernels, plans, tokenizer and runtime
+
+
+@dataclass(frozen=True)
+class Compiled:
+    path: Path
+    report: dict[str, Any]
+    sha256: str  # the manifest's
 
 
 def space_needed(programs: Sequence[Program]) -> int:
@@ -34,8 +41,8 @@ def write(
     programs: Sequence[Program],
     binaries: Binaries,
     progress: Progress,
-) -> dict[str, Any]:
-    """Publish the artifact at `output`, and return its report."""
+) -> Compiled:
+    """Publish the artifact at `output`."""
     rounded = {program.target: reference.rounded[program.dtypes.rounding] for program in programs}
     answers = Answers.record(reference.tokens, reference.logits, rounded, _routes(reference, programs))
     with progress.step("weights", _weights_size(programs)) as advance, staged(output) as folder:
@@ -45,20 +52,43 @@ def write(
         folder.write(SELF_TEST, answers.to_bytes())
         folder.write(TOKENIZER, checkpoint.tokenizer)
         folder.write_json(TEXT_SETTINGS, asdict(checkpoint.text))
-        for name, tensors in weights_files(programs).items():
-            with closing(_weights_file.contents(tensors)) as pieces:
-                folder.stream(name, pieces, advance)
+        write_bundle(folder, checkpoint.name, programs)
+        recipes = _reuse.recipes(checkpoint, programs)
+        progress.weights_reused = _write_weights(folder, programs, recipes, output, advance)
+        _reuse.require_unchanged(checkpoint)
         manifest = {
             "format": FORMAT,
             "name": checkpoint.name,
             "context": checkpoint.graph.context,
             "source": checkpoint.source,
-            "toolchain": {"qcompile": version()} | toolchains(programs),
-            "targets": {program.target: {"weights": program.weights_file} for program in programs},
-            "files": dict(sorted(folder.files.items())),
+            "toolchain": {"qcompile": VERSION} | toolchains(programs),
+            "targets": {
+                program.target: {"weights": program.weights_file, "recipe": recipes.get(program.weights_file)}
+                for program in programs
+            },
         }
-        folder.write_json(MANIFEST, manifest)
-    return report
+        return Compiled(output, report, folder.write_manifest(manifest))
+
+
+def write_bundle(folder: Folder, name: str, programs: Sequence[Program]) -> None:
+    for file, content in _bundle.files(name, [program.target for program in programs]).items():
+        folder.write(file, content)
+
+
+def _write_weights(
+    folder: Folder, programs: Sequence[Program], recipes: Mapping[str, str], older: Path, advance: Advance
+) -> dict[str, bool]:
+    """Returns, for each file, whether the older artifact had it."""
+    offered, reused = _reuse.on_offer(older), {}
+    for name, tensors in weights_files(programs).items():
+        entry = offered.get(recipes.get(name, ""))
+        reused[name] = entry is not None and folder.adopt(name, older, entry)
+        if reused[name]:
+            advance(folder.files[name]["size"])
+        else:
+            with closing(_weights_file.contents(tensors)) as pieces:
+                folder.stream(name, pieces, advance)
+    return reused
 
 
 def _routes(reference: "Reference", programs: Sequence[Program]) -> list[Route]:

@@ -6,19 +6,31 @@ import os
 import struct
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from qrun._errors import RunError
 from qrun._plan import Plan
 
 FORMAT = 2
 MANIFEST = "manifest.json"
+MAIN = "__main__.py"
 REPORT = "report.json"
 SELF_TEST = "self_test.npz"
 TOKENIZER = "text/tokenizer.json"
 TEXT_SETTINGS = "text/settings.json"
 WEIGHT_ALIGNMENT = 256
 _MAX_HEADER = 100_000_000  # the safetensors format's own limit
+
+
+class FileEntry(TypedDict):
+    size: int
+    sha256: str
+
+
+def sealed(manifest: dict[str, Any]) -> dict[str, Any]:
+    """With a hash of its own content, which so stands for the whole artifact."""
+    content = {key: value for key, value in manifest.items() if key != "sha256"}
+    return content | {"sha256": hashlib.sha256(json.dumps(content).encode()).hexdigest()}
 
 
 def plan_file(target: str) -> str:
@@ -70,6 +82,11 @@ class Artifact:
         needed = (REPORT, SELF_TEST, TOKENIZER, TEXT_SETTINGS, *map(plan_file, self.targets), *self._weights.values())
         if not self.targets or not self._files.keys() >= set(needed):
             raise self._damaged(MANIFEST, "is incomplete")
+        if outside := [name for name in self._files if Path(name).is_absolute() or ".." in Path(name).parts]:
+            raise self._damaged(MANIFEST, f"lists {outside[0]}, outside the folder")
+        # The first artifacts of this format had neither a runtime nor a hash of the manifest.
+        if ("sha256" in self.manifest or MAIN in self._files) and self.manifest != sealed(self.manifest):
+            raise self._damaged(MANIFEST, "has changed since it was compiled")
         for name in self._files:
             self._check(name, hashed=name not in self._weights.values())
 
@@ -109,7 +126,7 @@ class Artifact:
             raise RunError(f"{self.path} {cause}. {compile_it}") from None
         except OSError as error:
             raise self._unreadable(MANIFEST, error) from None
-        except ValueError:
+        except (ValueError, RecursionError):
             raise self._damaged(MANIFEST, "is not valid JSON") from None
         if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
             raise RunError(f"{self.path} is not an artifact: its {MANIFEST} is another program's. {compile_it}")
@@ -121,8 +138,6 @@ class Artifact:
 
     def _check(self, name: str, hashed: bool) -> None:
         size, digest = self._files[name]
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise self._damaged(MANIFEST, f"lists {name}, outside the folder")
         try:
             with (self.path / name).open("rb") as file:
                 if (found := file.seek(0, 2)) != size:

@@ -74,7 +74,7 @@ def _rebuild(artifact: Artifact) -> tuple[str, dict[str, list[str]], str]:
     """The model and flags that an artifact came from. It holds no local path, so those are left to fill in."""
     source = artifact.manifest.get("source", {})
     flags = {"target": [",".join(artifact.targets)], "output": [str(artifact.path)]}
-    flags |= {name: [value] for name, value in source.get("flags", {}).items() if value}
+    flags |= {name: [] if name in SWITCHES else [value] for name, value in source.get("flags", {}).items() if value}
     blanks = [name for name, value in source.get("flags", {}).items() if not value]
     flags |= {name: [name.upper()] for name in blanks}
     model = "MODEL"

@@ -18,6 +18,7 @@ from qrun._artifact import Artifact
 from qrun._errors import RunError
 from qrun._locate import locate
 from qrun._options import Options, flag
+from qrun._version import VERSION
 
 MODES = ("prompt", "chat", "check", "bench", "info")
 ENGINE_OPTIONS = tuple(field.name for field in fields(Options))
@@ -49,7 +50,7 @@ def _byte_count(text: str) -> int:
         "token_normalize_func": lambda name: name.replace("_", "-"),
     }
 )
-@click.version_option(package_name="qcompile", message="qrun %(version)s")
+@click.version_option(VERSION, message="qrun %(version)s")
 @click.argument("artifact")
 @click.option("--prompt", metavar="TEXT", help="Print the reply to TEXT, and nothing else.")
 @click.option("--chat", is_flag=True, help="Chat in the terminal.")

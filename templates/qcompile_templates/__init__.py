@@ -1,4 +1,4 @@
-"""Kernel sources for qcompile. Internal: nothing here is a stable interface."""
+"""Kernel sources, and a bundle's text files, for qcompile. Internal: nothing here is a stable interface."""
 
 import hashlib
 import re

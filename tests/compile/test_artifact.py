@@ -12,17 +12,12 @@ from qcompile import _weights_file
 from qcompile._targets.lowered import Packed
 from qrun import RunError
 from qrun._artifact import MANIFEST, REPORT, SELF_TEST, TOKENIZER, WEIGHT_ALIGNMENT, Artifact, plan_file
+from support.bundles import flip_byte
 
 
 def weights_of(artifact):
     (path,) = (artifact / "weights").iterdir()
     return path
-
-
-def flip_byte(path, offset):
-    content = bytearray(path.read_bytes())
-    content[offset] ^= 1
-    path.write_bytes(content)
 
 
 def edit_manifest(artifact, edit):
@@ -111,6 +106,9 @@ def test_a_damaged_weights_header_is_refused_or_harmless(artifact):
         (lambda manifest: manifest.update(files=[]), "manifest.json is incomplete"),
         (lambda manifest: manifest["files"].pop(SELF_TEST), "manifest.json is incomplete"),
         (lambda manifest: manifest["files"].update({"../x": {"size": 1, "sha256": ""}}), "outside the folder"),
+        (lambda manifest: manifest.update(context=9999), "manifest.json has changed"),
+        (lambda manifest: manifest.pop("sha256"), "manifest.json has changed"),
+        (lambda manifest: manifest["files"][SELF_TEST].update(size=1), "manifest.json has changed"),
     ],
 )
 def test_a_bad_manifest(artifact, edit, message):

@@ -16,7 +16,7 @@ import qcompile
 import qrun
 from qcompile import _cli, _pipeline
 from qrun import _build_flags, _compiled
-from qrun._artifact import MANIFEST, Artifact
+from qrun._artifact import MANIFEST, Artifact, sealed
 from support import checkpoints, serving
 from support.editing import edit_json
 from support.hub import COMMIT
@@ -69,8 +69,10 @@ def test_the_commands_that_qrun_suggests_work_and_equal_the_keywords(tmp_path):
 
 
 def test_an_artifact_from_the_hub_names_its_own_source(artifact):
-    edit_json(artifact / MANIFEST, source={"repository": "org/name", "quant": "Q4_0", "revision": COMMIT})
+    source = {"repository": "org/name", "quant": "Q4_0", "revision": COMMIT, "flags": {"ptx": True}}
+    edit_json(artifact / MANIFEST, **sealed(Artifact(artifact).manifest | {"source": source}))
     _, (build, run) = suggested(artifact, "--target", "h100", "--api-key", "secret", "--port", 9)
+    assert build.pop() == "--ptx"
     assert build == ["qcompile", "org/name:Q4_0", "--target", "h100", "--output", str(artifact), "--revision", COMMIT]
     assert run == ["qrun", str(artifact), "--api-key", "KEY", "--port", "9"]
 
@@ -83,7 +85,6 @@ def test_qrun_knows_every_flag_of_the_compiler():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--json"], "for --dry-run"),
         (["--max-model-len", "100"], "or for qrun"),
         (["--hf-overrides", "{}", "--hf-overrides", "{}"], "more than once"),
     ],

@@ -9,12 +9,9 @@ from pathlib import Path
 import pytest
 
 import qcompile
-from qcompile import CompileError, _staging, _weights_file
+from qcompile import CompileError, _staging, _swap, _weights_file
 from qrun._artifact import Artifact
-
-
-def snapshot(folder):
-    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+from support.bundles import snapshot
 
 
 def test_an_older_artifact_is_replaced_even_if_damaged(tiny, pristine, artifact):
@@ -40,6 +37,7 @@ def test_new_parents_empty_folders_and_links_work(tiny, tmp_path):
         ({"out/notes.txt": "mine"}, "out", "exists and is not an artifact"),
         ({"out/manifest.json": '{"format": 1, "files": []}'}, "out", "exists and is not an artifact"),
         ({"artifact/text/notes.txt": "mine"}, "artifact", "holds text/notes.txt"),
+        ({"artifact/__pycache__/mine.pyc": "mine"}, "artifact", "holds __pycache__/mine.pyc"),
         ({"out": "mine"}, "out", "is a file"),
         ({"out": "mine"}, "out/inside", "is not a folder that you can write to"),
         ({}, "x" * 300, "name too long"),
@@ -87,6 +85,7 @@ def test_an_accident_while_writing_keeps_the_older_artifact(tiny, artifact, tmp_
         yield b"the first piece"
         accident()
 
+    monkeypatch.setattr(_staging.Folder, "adopt", lambda *_: False)
     before, interrupt = snapshot(tmp_path), signal.signal(signal.SIGINT, signal.default_int_handler)
     monkeypatch.setattr(_weights_file, "contents", contents)
     try:
@@ -106,6 +105,7 @@ def test_an_interrupt_between_the_two_renames_restores_the_older_artifact(artifa
             raise KeyboardInterrupt
         return rename(path, target)
 
+    monkeypatch.setattr(_swap, "_exchange", lambda *_: False)
     monkeypatch.setattr(Path, "rename", interrupted)
     with pytest.raises(KeyboardInterrupt), _staging.staged(artifact) as folder:
         folder.write("file", "newer")

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -181,4 +182,5 @@ def test_an_artifact_is_tuned_without_its_checkpoint(tiny, tmp_path, monkeypatch
     files = [dict(each.manifest["files"]) for each in (before, after)]
     changed = {name for name in files[0] | files[1] if files[0].get(name) != files[1].get(name)}
     assert {name.split("/")[0] for name in changed} == {"report.json", "targets"}
-    assert {file.relative_to(path).as_posix() for file in path.rglob("*.*")} == {*files[1], "manifest.json"}
+    listed = {*files[1], "manifest.json"}
+    assert {file.relative_to(path).as_posix() for file in filter(Path.is_file, path.rglob("*"))} == listed

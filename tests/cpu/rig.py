@@ -68,7 +68,7 @@ def make_images(models, folder, machine=None):
     Unless `machine` is given, the instruction sets that this processor cannot run are not built.
     """
     with patch("qcompile._targets.cpu.program.Library", return_value=Library(GATE_RUN)):
-        lowered = [lower(stages, machine) for stages in models.values()]
+        lowered = [lower(stages, machine or platform.machine()) for stages in models.values()]
     *sets, pool = lowered[-1].sources
     binaries = _build([pool], folder)
     if machine is None:

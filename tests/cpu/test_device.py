@@ -184,7 +184,7 @@ def test_a_head_too_large_for_the_stack_is_refused(stages):
 
 
 def test_builds_are_reproducible(stages, image):
-    for source in lower(stages).sources[-2:]:
+    for source in lower(stages, platform.machine()).sources[-2:]:
         assert zig.build(source).image == (image.kernels / source.file).read_bytes()
 
 

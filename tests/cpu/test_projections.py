@@ -98,13 +98,15 @@ def test_every_schedule_of_the_tuner_gives_the_same_bits(tmp_path, monkeypatch, 
     want = None
     for schedule in (
         (Reading(), Run()),
+        (Reading(abreast=0), Run(72)),
         (Reading(0, 2), Run(24)),
         (Reading(1024, 3), Run(48)),
         (Reading(0, 4), Run(192)),
     ):
         monkeypatch.setattr(Scheduling, "space", lambda _, tokens, card, pair=schedule: [pair[tokens > 1]])
         (folder := tmp_path / str(schedule[1])).mkdir()
-        device = open_device(make_image([source, *reversed(stages)], folder), instructions, threads=3)
+        threads = 3 if schedule[0].abreast else 1  # avx2 reads abreast by itself only with work for every thread
+        device = open_device(make_image([source, *reversed(stages)], folder), instructions, threads)
         alone, whole = run(device, lone_step([7]))[1].copy(), run(device, lone_step(range(TOKENS)))[1].copy()
         want = whole if want is None else want
         np.testing.assert_array_equal(np.concatenate([alone, whole]), np.concatenate([want[7:8], want]))

@@ -54,7 +54,8 @@ class File:
         except OSError as error:
             raise CompileError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
         weakref.finalize(self, os.close, self.descriptor)
-        self.size = os.fstat(self.descriptor).st_size
+        status = os.fstat(self.descriptor)
+        self.size, self._modified = status.st_size, status.st_mtime_ns
         refuse_lfs_pointer(path, self.read(0, min(self.size, 64)).tobytes())
 
     def read(self, start: int, size: int) -> NDArray[np.uint8]:
@@ -78,6 +79,10 @@ class File:
                 f"{self.path} is cut short or damaged: it has {self.size:,} bytes, "
                 f"but needs at least {size:,}. {DOWNLOAD_AGAIN}"
             )
+
+    def require_unchanged(self) -> None:
+        if os.fstat(self.descriptor).st_mtime_ns != self._modified:
+            raise CompileError(f"{self.path} changed during the build. Compile it again once it is complete.")
 
     def damaged(self, cause: str) -> CompileError:
         return CompileError(f"{self.path} is damaged: {cause}. {DOWNLOAD_AGAIN}")

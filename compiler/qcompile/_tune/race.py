@@ -1,6 +1,7 @@
 """Checks and times one stage's choices on a device. Each is a program of one plan, and they share its weights."""
 
 import math
+import platform
 import tempfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 
 from qcompile import _targets
 from qcompile._stages import Stage
+from qcompile._targets import cpu
 from qcompile._targets.draft import Question
 from qcompile._targets.lowered import Lowered, Packed
 from qcompile._tune import records, trials
@@ -131,6 +133,8 @@ class Race:
                 return choice
             return question.problem.space(question.tokens, self._present.card)[0]
 
+        if self._target == "cpu":
+            return cpu.lower(self._trial.stages, platform.machine(), choose)
         return _targets.lower(self._trial.stages, self._target, choose)
 
     def _image(self, folder: Path) -> Image:

@@ -20,6 +20,7 @@ from qcompile._targets.draft import Question
 from qcompile._tune import records, trials
 from qcompile._tune.records import Record
 from qcompile_kernels.build import toolchain_version
+from qcompile_kernels.cpu.schedule import ANY_CPU, Scheduling
 from qcompile_kernels.source import ToolchainError
 from qrun._errors import RunError
 
@@ -63,6 +64,8 @@ class Tuner:
         self.present = None if settings.mode == "off" else _targets.card_present(target)
         self.card = self.present.card if self.present else _targets.usual_card(target)
         imported = [record for record in settings.imported if record.capability == self.card.capability]
+        if target == "cpu" and settings.mode != "full":  # the build machine is seldom the one that serves
+            self.card, imported = ANY_CPU, [each for each in settings.imported if each.family == Scheduling.family]
         if imported and all(record.card != self.card for record in imported):
             self.card = imported[0].card  # the artifact is for the machine that made them
         self._kin: dict[tuple[str, str, int], list[tuple[Origin, Record]]] = defaultdict(list)
@@ -118,7 +121,7 @@ class Tuner:
     def _unmeasured(self) -> list[list[Question]]:
         """Each stage's questions. Unasked, only a GPU is timed: a CPU's times vary with all else that it runs."""
         full = self.settings.mode == "full"
-        if not self.present or self.present.card != self.card or not (full or self.target != "cpu"):
+        if not self.present or self.present.card != self.card:
             return []
         groups: dict[Stage, list[Question]] = defaultdict(list)
         for question, stage in self._askers.items():

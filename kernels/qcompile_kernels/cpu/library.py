@@ -1,6 +1,7 @@
 """The shared libraries of a cpu artifact: a thread pool, and the model's kernels once for each instruction set."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -15,7 +16,7 @@ from qcompile_kernels.cpu.attention import (
     Shape,
 )
 from qcompile_kernels.cpu.layout import PANEL, Layout
-from qcompile_kernels.cpu.schedule import MOST_ABREAST
+from qcompile_kernels.cpu.schedule import AVX2_READING, LEAST_TASKS, MOST_ABREAST, Reading
 from qcompile_kernels.source import Source
 from qcompile_templates import read, render
 
@@ -47,6 +48,7 @@ class InstructionSet:
     attention_tile: tuple[int, int]
     latent_keys: int  # in a tile of LATENT_HEADS queries
     flags: str = ""  # in /proc/cpuinfo, to name the tuner's card; at load, pool.c decides
+    reading: Reading = Reading()  # noqa: RUF009 (a tuple); for a plan that leaves it to the kernel
 
     @property
     def file(self) -> str:
@@ -58,7 +60,7 @@ _AVX512 = "x86_64_v4+avx512vnni-prefer_256_bit"
 MACHINES = {
     "x86_64": (
         InstructionSet("avx512", _AVX512, 16, ((1, 2), (2, 2), (4, 2), (6, 2)), (6, 4), 4, "avx512_vnni avx512bw"),
-        InstructionSet("avx2", _AVX2, 8, ((1, 4), (2, 2), (4, 2)), (6, 2), 3, "avx2 fma f16c"),
+        InstructionSet("avx2", _AVX2, 8, ((1, 4), (2, 2), (4, 2)), (6, 2), 3, "avx2 fma f16c", AVX2_READING),
         InstructionSet("portable", "x86_64", 4, ((1, 2),), (4, 2), 2),
     ),
     "aarch64": (
@@ -66,6 +68,11 @@ MACHINES = {
         InstructionSet("portable", "generic", 4, ((1, 4), (4, 2)), (6, 4), 4),
     ),
 }
+
+
+def prefixes(machines: Sequence[str]) -> dict[str, str]:
+    """What each architecture's files and kernels start with. A qrun that expects only one finds the first."""
+    return {machine: f"{machine}-" if index else "" for index, machine in enumerate(machines)}
 
 
 def rounded_bytes(layout: Layout, columns: int) -> int:
@@ -122,10 +129,10 @@ class Library:
         self._attentions.add(shape)
         return f"attend_{shape.name}"
 
-    def sources(self, machine: str) -> list[Source]:
+    def sources(self, machine: str, prefix: str = "") -> list[Source]:
         def source(file: str, processor: str, text: str, headers: tuple[str, ...] = ()) -> Source:
             options = ("-target", f"{machine}-linux-gnu.2.17", f"-mcpu={processor}", *_OPTIONS)
-            return Source(file, "zig", text, options, tuple((name, read(f"cpu/{name}")) for name in headers))
+            return Source(prefix + file, "zig", text, options, tuple((name, read(f"cpu/{name}")) for name in headers))
 
         sets = MACHINES[machine]
         headers = tuple(sorted({*_HEADERS, *(name for used in self._used for name in _HEADERS_OF.get(used, ()))}))
@@ -145,6 +152,9 @@ class Library:
             "GATE_RUN": self.gate_run,
             "ROW_RUN": ROW_RUN,
             "MOST_ABREAST": MOST_ABREAST,
+            "LEAST_TASKS": LEAST_TASKS,
+            "OWN_PREFETCH": instructions.reading.prefetch,
+            "OWN_ABREAST": instructions.reading.abreast,
             "TILE_KINDS": len(tile_rows),
             "TILE_ROWS": ", ".join(map(str, tile_rows)),
             "MOST_TILE_ROWS": tile_rows[-1],

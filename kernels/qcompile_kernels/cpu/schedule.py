@@ -9,17 +9,21 @@ from qcompile_kernels.tuning import Card
 
 DECODE_TOKENS, PREFILL_TOKENS = 1, 192
 MOST_ABREAST = 4
-_LEAST_TASKS = 2  # for each core, so that reading abreast leaves none idle
+LEAST_TASKS = 2  # for each core, so that reading abreast leaves none idle
+ANY_CPU = Card("any", 1)  # what a plan is for, unless it is tuned to one machine
 
 
 class Reading(NamedTuple):
     """How decode gets its weights from memory."""
 
     prefetch: int = 8192  # bytes ahead; 0 leaves it to the hardware
-    abreast: int = 1  # panels that a lone token reads at once
+    abreast: int = 1  # panels that a lone token reads at once; 0 leaves both to the kernel's instruction set
 
     def __str__(self) -> str:
-        return f"prefetch {self.prefetch}, {self.abreast} abreast"
+        return f"prefetch {self.prefetch}, {self.abreast} abreast" if self.abreast else "by instruction set"
+
+
+AVX2_READING = Reading(1024, 3)  # only there is reading abreast known to be faster
 
 
 class Run(NamedTuple):
@@ -53,8 +57,9 @@ class Scheduling:
     def space(self, tokens: int, card: Card) -> list[Reading] | list[Run]:
         if tokens > DECODE_TOKENS:
             return [Run(), Run(48), Run(192), Run(24)]  # multiples of every set's largest tile
+        if card == ANY_CPU:
+            return [Reading(abreast=0)]
         alone = [Reading(), Reading(4096), Reading(0)]
-        abreast = [Reading(1024, 3), Reading(0, 4), Reading(0, 3), Reading(4096, 3), Reading(4096, 2), Reading(0, 2)]
-        abreast = [each for each in abreast if self.rows >= PANEL * each.abreast * _LEAST_TASKS * card.processors]
-        # Only there is reading abreast known to be faster.
+        abreast = [AVX2_READING, Reading(0, 4), Reading(0, 3), Reading(4096, 3), Reading(4096, 2), Reading(0, 2)]
+        abreast = [each for each in abreast if self.rows >= PANEL * each.abreast * LEAST_TASKS * card.processors]
         return abreast + alone if card.capability.endswith("avx2") else alone + abreast

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import platform
 import threading
 import weakref
 from collections import deque
@@ -36,9 +37,11 @@ class CpuDevice:
         if not 1 <= threads <= MOST_THREADS:
             raise RunError(f"--threads must be from 1 to {MOST_THREADS}, not {threads}.")
         library = cache(lambda file: open_library(image.kernels / file))
-        pool_library = library(plan.kernels["pool"].file)
+        # Of the architectures in a plan, all but the first have their name as a prefix.
+        prefix = f"{platform.machine()}-" if f"{platform.machine()}-pool" in plan.kernels else ""
+        pool_library = library(plan.kernels[f"{prefix}pool"].file)
         built = {name.partition("@")[2] for name in plan.kernels}
-        self.instruction_sets = [name for name in instruction_sets(pool_library) if name in built]
+        self.instruction_sets = [name for name in instruction_sets(pool_library) if prefix + name in built]
         chosen = instructions or self.instruction_sets[0]
         if chosen not in self.instruction_sets:
             raise RunError(f"This processor cannot run {chosen} kernels. It runs {', '.join(self.instruction_sets)}.")
@@ -66,7 +69,7 @@ class CpuDevice:
 
         @cache
         def kernel(name: str) -> int:
-            entry = plan.kernels[f"{name}@{chosen}"]
+            entry = plan.kernels[f"{name}@{prefix}{chosen}"]
             return ctypes.cast(library(entry.file)[entry.symbol], ctypes.c_void_p).value or 0
 
         @cache
@@ -84,7 +87,7 @@ class CpuDevice:
                     return (self._inputs | {"choices": self._choices})[argument.name].ctypes.data
             raise RunError(f"This qrun cannot pass a {argument.kind} on the CPU. Upgrade it.")
 
-        self._programs = {name: Program(launches, kernel, address) for name, launches in plan.programs.items()}
+        self._programs = {name: Program(each, kernel, address, threads) for name, each in plan.programs.items()}
         self.use("text")
         self._caches, self._states = caches, states
         self._latest = self._buffers["sampled"].view(np.int32)

@@ -41,7 +41,7 @@ def open_library(path: Path) -> ctypes.CDLL:
         if machine and (sys.platform, platform.machine()) != ("linux", machine):
             raise RunError(
                 f"This artifact's cpu kernels are for Linux on {machine}, and this is {platform.system()} on "
-                f"{platform.machine()}. Compile the model again on a Linux machine of the kind that will run it."
+                f"{platform.machine()}. A newer qcompile builds for Linux on both x86_64 and aarch64."
             )
         return ctypes.CDLL(_loader_name(path.resolve()))
     except OSError as error:
@@ -60,9 +60,14 @@ class Program:
     """Launches with every address resolved. Only the counts change from step to step."""
 
     def __init__(
-        self, launches: Sequence[Launch], kernel: Callable[[str], int], address: Callable[[Argument], int]
+        self,
+        launches: Sequence[Launch],
+        kernel: Callable[[str], int],
+        address: Callable[[Argument], int],
+        threads: int = 1,
     ) -> None:
         self._counts = np.ones(len(_COUNTS), np.int64)
+        self._counts[_COUNTS.index("processors")] = threads
         self._arguments = np.zeros(sum(len(launch.arguments) for launch in launches), np.int64)
         count_at: dict[str | None, int] = {count: self._counts.ctypes.data + 8 * i for i, count in enumerate(_COUNTS)}
         base, slot = self._arguments.ctypes.data, 0

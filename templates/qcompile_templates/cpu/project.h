@@ -11,7 +11,7 @@ typedef struct {
     const Activation *activation;  // for the gate epilogue
     i64 count, epilogue, output_width, output_pitch, source_bytes, blocks, panel_bytes;
     i64 prefetch, abreast, run;  // see schedule.py
-    i64 panels;  // needed only if some are read abreast
+    i64 panels, threads;  // needed only if some are read abreast
 } Project;
 
 typedef struct {
@@ -98,6 +98,14 @@ OUTLINE void project_abreast(const Project *a, uint32_t task, Tile *tile) {
 // One task: a panel times up to a run of rows.
 INLINE void project(const Project *a, i64 panel, i64 run, Tile *const tiles[TILE_KINDS]) {
     if (a->count == 1 && a->abreast > 1) return project_abreast(a, panel, tiles[0]);
+#if OWN_ABREAST > 1
+    if (a->count == 1 && !a->abreast && a->panels >= OWN_ABREAST * LEAST_TASKS * a->threads) {
+        if (panel % OWN_ABREAST) return;
+        Project own = *a;
+        own.prefetch = OWN_PREFETCH, own.abreast = OWN_ABREAST;
+        return project_abreast(&own, panel, tiles[0]);
+    }
+#endif
     project_rows(a, panel, run * a->run, smaller((run + 1) * a->run, a->count), tiles);
 }
 

@@ -13,29 +13,30 @@ from qcompile._targets.draft import Choose, first_guess, replay_pitch
 from qcompile._targets.lowered import Lowered
 from qcompile_kernels.cpu.layout import NAME
 from qcompile_kernels.cpu.library import MACHINES
+from qcompile_kernels.cpu.schedule import ANY_CPU
 from qcompile_kernels.tuning import Card
 from qrun._devices.cpu_host import processor_flags, usable_cores
 
 
 def usual_card() -> Card:
-    """A cpu artifact is built for the machine that compiles it, and tuned for the best instruction set there."""
+    """This machine, by its best instruction set. A plan depends on it only after --tune full."""
     machine, flags = platform.machine(), processor_flags()
     sets = (each.name for each in MACHINES.get(machine, ()) if flags >= set(each.flags.split()))
     return Card(f"{machine}-{next(sets, 'portable')}", usable_cores())
 
 
 def lower(stages: Sequence[Stage], machine: str | None = None, choose: Choose | None = None) -> Lowered:
-    """`machine` is the architecture to build for; the default is this one's."""
-    machine = machine or platform.machine()
-    if machine not in MACHINES:
-        raise CompileError(f"The cpu target needs Linux on {' or '.join(MACHINES)}, and this machine is {machine}.")
-    program = Program(machine, choose or first_guess(usual_card()))
+    """`machine` is the one architecture to build for; the default is all of them."""
+    if machine and machine not in MACHINES:
+        raise CompileError(f"The cpu target needs Linux on {' or '.join(MACHINES)}, not on {machine}.")
+    program = Program([machine] if machine else list(MACHINES), choose or first_guess(ANY_CPU))
     program.replay_pitch = replay_pitch(stages)
     for stage in stages:
         _add(program, stage)
         program.forget_rounding(stage.output)
     sampling.sample(program, next(stage.output for stage in reversed(stages) if stage.output.role == "logits"))
-    return Lowered(NAME, program.weights.packed, program.library.sources(machine), program.plan, _notes(program))
+    sources = [source for each in program.prefixes.items() for source in program.library.sources(*each)]
+    return Lowered(NAME, program.weights.packed, sources, program.plan, _notes(program))
 
 
 def _add(program: Program, stage: Stage) -> None:
@@ -67,8 +68,8 @@ def _add(program: Program, stage: Stage) -> None:
 
 
 def _notes(program: Program) -> list[str]:
-    sets = ", ".join(each.name for each in MACHINES[program.machine])
-    notes = [f"Kernels are built for Linux on {program.machine}: {sets}."]
+    built = (f"{machine} ({', '.join(each.name for each in MACHINES[machine])})" for machine in program.prefixes)
+    notes = [f"Kernels are built for Linux on {' and '.join(built)}."]
     if program.unrounded:
         kinds = " or ".join(sorted(program.unrounded))
         notes.append(f"Matrices of {kinds} stay packed, and multiply float32 activations.")

@@ -1,6 +1,6 @@
 """A CPU plan in the making: its launches, and the buffers, caches and weights that they refer to."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from qcompile._targets.draft import NULL, Choose, Draft
 from qcompile_kernels.activation import Activation
 from qcompile_kernels.cpu.attention import PAGE_TOKENS
 from qcompile_kernels.cpu.layout import PANEL, Layout, round_up
-from qcompile_kernels.cpu.library import MACHINES, POOL_FILE, ROW_RUN, Library, activation_terms
+from qcompile_kernels.cpu.library import MACHINES, POOL_FILE, ROW_RUN, Library, activation_terms, prefixes
 from qcompile_kernels.source import Binary
 from qrun._plan import Argument, Buffer, Extent, Kernel, Launch, Plan
 
@@ -19,8 +19,8 @@ Parameter = Argument | int | float
 
 
 class Program(Draft):
-    def __init__(self, machine: str, choose: Choose) -> None:
-        self.machine = machine
+    def __init__(self, machines: Sequence[str], choose: Choose) -> None:
+        self.prefixes = prefixes(machines)
         super().__init__(PAGE_TOKENS, choose)
         self.library = Library(GATE_RUN)
         self.roundings: dict[Edge, tuple[int, int]] = {}  # the block and middle of an edge's fresh int8 copy
@@ -29,9 +29,12 @@ class Program(Draft):
 
     def plan(self, _: Mapping[str, Binary]) -> Plan:
         # A launch's kernel is listed once for each instruction set, as name@set. The device picks a set.
-        kernels = {"pool": Kernel(POOL_FILE, "pool_run")}
-        for name in sorted({launch.kernel for launch in self.launches}):
-            kernels |= {f"{name}@{each.name}": Kernel(each.file, name) for each in MACHINES[self.machine]}
+        kernels = {}
+        for machine, prefix in self.prefixes.items():
+            kernels[f"{prefix}pool"] = Kernel(prefix + POOL_FILE, "pool_run")
+            for name in sorted({launch.kernel for launch in self.launches}):
+                for each in MACHINES[machine]:
+                    kernels[f"{name}@{prefix}{each.name}"] = Kernel(prefix + each.file, name)
         return Plan(
             target="cpu",
             vocabulary=self.vocabulary,

@@ -31,6 +31,7 @@ class Project(NamedTuple):
     abreast: int = 1
     run: int = Run().tokens
     panels: int = 0
+    threads: Argument = Argument("count", "processors")
 
 
 def project(program: Program, stage: ProjectStage) -> None:
