@@ -10,6 +10,8 @@ from click.testing import CliRunner
 
 from qcompile import _cli, _writer
 from qrun._artifact import Artifact
+from support import hub
+from support.bundles import python
 
 
 def run(*words):
@@ -32,6 +34,19 @@ def test_a_build_counts_the_kernels_that_the_cache_had(tiny, pristine, tmp_path)
     files = len(list(pristine.glob("targets/cpu/kernels/*")))
     result, outcome = run(tiny.path, "--target", "cpu", "-o", tmp_path / "out")
     assert outcome["kernels"] == {"built": 0, "reused": files} and f"{files} of {files} kernel files" in result.stderr
+
+
+def test_a_download_draws_no_bar_off_a_terminal(tmp_path):
+    (repository := tmp_path / "hub/org/name").mkdir(parents=True)
+    (repository / "config.json").write_text('{"model_type": "unheard_of"}')
+    (repository / "model.safetensors").touch()
+    with hub.serving(tmp_path / "hub") as server:
+        settings = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
+        settings |= {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "home"), "no_proxy": "127.0.0.1"}
+        settings |= {"HF_HUB_DISABLE_TELEMETRY": "1", "TQDM_POSITION": "-1"}  # the client's way to force its bars
+        done = python("-m", "qcompile", "org/name", "--target", "cpu", "--json", env=settings, cwd=tmp_path)
+    assert "config.json" in server.fetched and "unheard_of" in json.loads(done.stdout)["error"]
+    assert "%|" not in done.stderr
 
 
 @pytest.mark.parametrize(

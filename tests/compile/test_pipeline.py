@@ -44,7 +44,7 @@ def test_the_command_gives_the_same_bytes_from_anywhere(tiny, pristine, tmp_path
     [
         (["./no/such/model"], "no/such/model"),
         (["MODEL", "--target", "tpu"], "Unknown target 'tpu'"),
-        (["MODEL", "--target", "cpu,a100"], "a100 (sm80) is not supported yet"),
+        (["MODEL", "--target", "cpu,sm61"], "sm61"),
         (["MODEL", "--dtype", "fp8"], "Unknown dtype 'fp8'"),
         (["MODEL", "--quantize", "int3"], "Use int8 or int4"),
         (["MODEL", "--tp", "2"], "--tp"),
@@ -80,7 +80,7 @@ def test_target_lists():
             _targets.parse(nothing)
 
 
-@pytest.mark.parametrize(("gpus", "target"), [([], "cpu"), ([90], "sm90"), ([86], "cpu"), ([75, 90], "sm90")])
+@pytest.mark.parametrize(("gpus", "target"), [([], "cpu"), ([90], "sm90"), ([61], "cpu"), ([61, 86], "sm86")])
 def test_the_default_target_is_a_supported_gpu_or_the_cpu(monkeypatch, gpus, target):
     monkeypatch.setattr(cuda_driver, "capabilities", lambda: gpus)
     assert _targets.parse(None) == (target,)
