@@ -17,7 +17,7 @@ from pathlib import Path
 
 from qcompile_kernels.source import Binary, Source, ToolchainError
 
-_ENTRY_FORMAT = 2
+_ENTRY_FORMAT = 3  # raise it when an entry, or the way that a toolchain is called, changes
 
 
 def cache_folder() -> Path:

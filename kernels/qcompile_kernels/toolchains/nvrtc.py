@@ -9,7 +9,8 @@ from pathlib import Path
 from qcompile_kernels.cuda.chips import Chip
 from qcompile_kernels.source import Binary, Source, ToolchainError
 
-_MOST_EASE = 4  # see common.cuh
+# A level of common.cuh's EASE, and whether ptxas must be frugal with registers when it orders instructions.
+_TRIES = [(ease, frugal) for ease in range(5) for frugal in (False, True)]
 INSTALL = "Run: pip install nvidia-cuda-nvrtc-cu12==12.9.86"
 _FACTS = {
     "registers": r"Used (\d+) registers",
@@ -48,14 +49,16 @@ def require(chip: Chip) -> None:
 
 
 def build(source: Source) -> Binary:
-    """At the least EASE that spills no register, or else spills the fewest."""
-    tries = [_compile(source, 0)]
-    while tries[-1].facts["spilled_bytes"] and len(tries) <= _MOST_EASE and re.search("EASE|eased_", source.text):
-        tries.append(_compile(source, len(tries)))
+    """The first try that spills no register, or else the one that spills the fewest."""
+    tries = []
+    for ease, frugal in _TRIES if re.search("EASE|eased_", source.text) else [(0, False), (0, True)]:
+        tries.append(_compile(source, ease, frugal))
+        if not tries[-1].facts["spilled_bytes"]:
+            break
     return min(tries, key=lambda binary: binary.facts["spilled_bytes"])
 
 
-def _compile(source: Source, ease: int) -> Binary:
+def _compile(source: Source, ease: int, frugal: bool) -> Binary:
     path = _library_path()
     for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
         ctypes.CDLL(str(builtins))  # NVRTC opens it by name, and the wheel is not on the loader's path
@@ -76,9 +79,10 @@ def _compile(source: Source, ease: int) -> Binary:
     name = Path(source.file).with_suffix(".cu").name.encode()
     failed = nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.text.encode(), name, len(names), texts, names)
     options = [*source.options, f"-DEASE={ease}", "--ptxas-options=-v", *(["--no-cache"] if release() >= 12090 else [])]
+    options += ["--ptxas-options=--register-usage-level=0"] * frugal
     failed = failed or nvrtc.nvrtcCompileProgram(program, len(options), strings(options))
     log = output("ProgramLog").rstrip(b"\0").decode(errors="replace")
     if failed:
         raise ToolchainError(log)
     facts = {fact: max(map(int, re.findall(pattern, log)), default=0) for fact, pattern in _FACTS.items()}
-    return Binary(output("CUBIN"), facts | {"ease": ease}, output("PTX").rstrip(b"\0"))
+    return Binary(output("CUBIN"), facts | {"ease": ease, "frugal": int(frugal)}, output("PTX").rstrip(b"\0"))
