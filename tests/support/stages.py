@@ -107,7 +107,7 @@ def mix(stage, source, logits):
         for bank in sorted((bank for bank in banks if expert in bank.experts), key=lambda bank: bank.column):
             place = bank.experts.index(expert)
             rows = slice(place * bank.stride, place * bank.stride + bank.rows)
-            y = weights[bank][rows] @ (x if bank.orders is None else x[bank.orders[place]])
+            y = weights[bank][rows] @ (x if bank.orders is None else x[bank.orders[place]]) * bank.gains.products
             assert bank.column == sum(map(len, parts))
             parts.append(y if bank.bias is None else y + bank.bias[rows])
         return np.concatenate(parts)
@@ -120,11 +120,11 @@ def mix(stage, source, logits):
                 inner = gate_runs(stage.activation, y, stage.inner.width)
             else:
                 inner = activate(stage.activation, *np.split(y, 2))
-            result[token] += weight * project(stage.down, expert, inner)
+            result[token] += weight * project(stage.down, expert, inner * stage.first[0].gains.gated)
     return result
 
 
-def interpret(stages, tokens, long_rope=False):
+def interpret(stages, tokens, long_rope=False, watch=lambda stage, buffers: None):
     buffers = {}
     for stage in stages:
         output = buffers.setdefault(stage.output, np.full((len(tokens), stage.output.width), np.nan))
@@ -147,18 +147,19 @@ def interpret(stages, tokens, long_rope=False):
             case _stages.DeltaStage():
                 output[:] = recur(stage.rule, source)
             case _stages.GateStage():
-                output[:] = activate(stage.activation, *np.split(source, 2, axis=1))
+                output[:] = activate(stage.activation, *np.split(source, 2, axis=1)) * stage.gain
             case _stages.ExpertsStage():
                 logits = buffers[stage.logits]
                 output += mix(stage, source, logits)
                 if stage.shared:
                     output += buffers[stage.shared] * (sigmoid(logits[:, -1:]) if stage.shared_gated else 1)
             case _stages.ProjectStage():
-                y = source @ whole(stage.weight).T + (0 if stage.bias is None else stage.bias)
+                y = source @ whole(stage.weight).T * stage.gains.products + (0 if stage.bias is None else stage.bias)
                 if stage.epilogue == "gate":
-                    output[:] = gate_runs(stage.activation, y, output.shape[1])
+                    output[:] = gate_runs(stage.activation, y, output.shape[1]) * stage.gains.gated
                 elif stage.epilogue == "add":
                     output += y
                 else:
                     output[:, stage.column : stage.column + y.shape[1]] = y
+        watch(stage, buffers)
     return buffers[stages[-1].output]

@@ -76,6 +76,6 @@ def _too_old(driver: Driver, plan: Plan, needed: int, native: bool) -> str:
         toolchain = "pip install nvidia-cuda-nvrtc-cu12==12.9.86 && " * (plan.cuda >= 13000)
         remedy += f", or run: {toolchain}qcompile MODEL --target sm{driver.capability}"
     return (
-        f"The artifact's {plan.target} {'kernels need' if native else 'PTX needs'} CUDA {release_text(needed)}, but the "
-        f"driver of {driver.name} supports {release_text(driver.cuda)}. {remedy}"
+        f"The artifact's {plan.target} {'kernels need' if native else 'PTX needs'} CUDA {release_text(needed)}, "
+        f"but the driver of {driver.name} supports {release_text(driver.cuda)}. {remedy}"
     )
