@@ -105,7 +105,9 @@ def compile_model(model: str | PathLike[str], options: Options, progress: Progre
 
 
 def _compile(model: str | PathLike[str], options: Options, progress: Progress) -> Compiled:
-    if options.tuning:
+    if options.output:
+        _staging.recover(options.output)
+    if options.tuning:  # the model may be an artifact that was being tuned in place
         _staging.recover(Path(os.path.expanduser(model)))
     if options.tuning and _staging.is_artifact(Path(os.path.expanduser(model))):
         return _tune_artifact(Path(os.path.expanduser(model)), options, progress)

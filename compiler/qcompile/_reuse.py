@@ -37,7 +37,7 @@ def recipes(checkpoint: Checkpoint, programs: Sequence[Program]) -> dict[str, st
     """A digest for each weights file. Weights that come from no file have none."""
     if checkpoint.contents is None:
         return {}
-    libraries = [metadata.version(name) for name in _PACKING_LIBRARIES]
+    libraries = [_version(name) for name in _PACKING_LIBRARIES]
     common = [FORMAT, _CODE, libraries, checkpoint.source["flags"].get("quantize"), _describe(checkpoint.contents)]
     digests = {}
     for name, tensors in weights_files(programs).items():
@@ -62,6 +62,13 @@ def require_unchanged(checkpoint: Checkpoint) -> None:
     """Or the recipe, the weights and the self-test could each be of another version of a file."""
     for file in checkpoint.contents.files if checkpoint.contents else ():
         file.require_unchanged()
+
+
+def _version(library: str) -> str | None:
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:  # a model that needs it will have said so
+        return None
 
 
 def _describe(contents: Contents) -> list[object]:

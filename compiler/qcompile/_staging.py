@@ -79,7 +79,6 @@ class Folder:
 
 def check_output(output: Path) -> None:
     """Refuse a place that cannot be written, or where publishing would destroy anything but an artifact."""
-    recover(output)
     place = Path(os.path.realpath(output))
     with _turn(place):
         _check(output, place)

@@ -10,7 +10,8 @@ from itertools import count
 
 import pytest
 
-from qcompile import _staging, _swap
+import qcompile
+from qcompile import CompileError, _staging, _swap
 from qcompile_kernels import build
 from support.bundles import python, snapshot
 
@@ -57,7 +58,8 @@ def test_a_kill_at_any_moment_leaves_the_older_artifact_or_the_newer(tmp_path, w
                 break
             assert status == -signal.SIGKILL
             found = snapshot(place)
-            _staging.check_output(place)  # as the next build begins
+            with pytest.raises(CompileError, match="does not exist"):  # even a build that fails clears up
+                qcompile.compile("./no/model", target="cpu", output=place)
             assert snapshot(place) == (found or older) and os.listdir(tmp_path) == ["out"]
             seen.append([older, newer, {}].index(found))
             publish(place, "older")
@@ -65,20 +67,23 @@ def test_a_kill_at_any_moment_leaves_the_older_artifact_or_the_newer(tmp_path, w
 
 
 @pytest.mark.parametrize("exchange", [True, False])
-def test_many_publishers_of_one_output_all_succeed(tmp_path, monkeypatch, exchange):
+def test_many_publishers_of_two_outputs_all_succeed(tmp_path, monkeypatch, exchange):
     if not exchange:
         monkeypatch.setattr(_swap, "_exchange", lambda *_: False)
 
+    outputs = [tmp_path / "one", tmp_path / "two"]
+
     def run(name):
-        for _ in range(15):
-            _staging.check_output(tmp_path / "out")
-            with _staging.staged(tmp_path / "out") as folder:
+        for output in 10 * outputs:
+            _staging.recover(output)
+            _staging.check_output(output)
+            with _staging.staged(output) as folder:
                 folder.write(f"{name}/{name}", name)
                 folder.write_manifest({"toolchain": ["qcompile"]})
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(run, "abcd"))
-    assert os.listdir(tmp_path) == ["out"] and len(snapshot(tmp_path / "out")) == 3
+    assert sorted(tmp_path.iterdir()) == outputs and [len(snapshot(output)) for output in outputs] == [3, 3]
 
 
 def test_builds_at_once_from_a_cold_cache_in_any_surroundings_give_the_same_bytes(tiny, pristine, tmp_path):

@@ -31,3 +31,5 @@ def test_a_cpu_is_timed_only_when_asked_and_keeps_its_logits(tmp_path, monkeypat
     after, got = origins_and_logits(qcompile.compile(path, tune="full", output=tmp_path / "tuned"))
     assert (before, after) == ({"model"}, {"measured"})
     np.testing.assert_array_equal(got, want)
+    for flags, origin in (({}, "model"), ({"tuning": tmp_path / "tuned/targets/cpu/tuning.json"}, "imported")):
+        assert origins_and_logits(qcompile.compile(model, target="cpu", output=path, **flags))[0] == {origin}
