@@ -95,7 +95,7 @@ def _groups(graph: Graph, peaks: Peaks) -> Iterator[tuple[Sequence[Tensor], Sequ
                 cached = operation.query, operation.key, operation.value
                 yield cached, [operation.output, *earlier(*cached)]
             case LatentAttention():
-                yield [operation.inner, operation.output], [operation.query, operation.compressed]
+                yield [operation.query, operation.inner, operation.output], [operation.compressed]
 
 
 def _exponent(tensors: Sequence[Tensor], peaks: Peaks, target: str) -> int:

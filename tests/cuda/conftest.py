@@ -19,7 +19,7 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "card" in metafunc.fixturenames:
         marked = [card for mark in metafunc.definition.iter_markers("cards") for card in mark.args]
-        every = ["sm70", "sm75", "sm80", "sm86", "sm89", "sm120"]  # Blackwell's four have the same source
+        every = ["sm70", "sm75", "sm86", "sm89", "sm120"]  # the others have the source of sm86 or sm120
         metafunc.parametrize("card", ["sm90", *(every if ON_GPU else marked)], indirect=True)
 
 

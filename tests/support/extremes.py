@@ -41,6 +41,7 @@ def stretched(graph, factor=LARGE):
         elif isinstance(operation, LatentAttention):
             old = operation.latent
             latent = replace(old, norm=old.norm * np.float32(factor), scale=old.scale / factor)
+            latent = replace(latent, epsilon=old.epsilon * factor**2)
             operation = replace(operation, latent=latent)
         elif isinstance(operation, Experts):
             clamped = not isinstance(operation.activation, str)
