@@ -1,4 +1,4 @@
-"""Time an sm90 artifact's steps on the GPU alone, and show what each kernel adds to them."""
+"""Time a GPU artifact's steps on the GPU alone, and show what each kernel adds to them."""
 
 import dataclasses
 from collections import Counter, defaultdict
@@ -96,10 +96,11 @@ def fill_cache(device: CudaDevice, plan: Plan, tokens: int) -> None:
 @click.argument("artifact", type=click.Path(exists=True, path_type=Path))
 @click.argument("shapes", nargs=-1)
 @click.option("--profile", is_flag=True, help="Also show what each kernel adds.")
-def main(artifact: Path, shapes: tuple[str, ...], profile: bool) -> None:
+@click.option("--target", default="sm90", show_default=True, help="An older card's needs --ptx in the build.")
+def main(artifact: Path, shapes: tuple[str, ...], profile: bool, target: str) -> None:
     """SHAPES are SEQUENCES,NEW_TOKENS,CONTEXT; the default is 1,1,1024 and 1,1024,1024."""
     sizes = [tuple(map(int, shape.split(","))) for shape in shapes or ("1,1,1024", "1,1024,1024")]
-    image = Artifact(artifact).image("sm90")
+    image = Artifact(artifact).image(target)
     page_tokens = image.plan.caches["kv"].page_tokens
     tokens = max(1024, *(sequences * new for sequences, new, _ in sizes))
     device = CudaDevice(image, Limits(tokens, 256, 256, max(1024, *(context for *_, context in sizes))))
