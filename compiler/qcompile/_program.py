@@ -118,6 +118,7 @@ def build_kernels(
 
         def done(cached: bool) -> None:
             advance(1)
+            progress.kernels_cached.append(cached)
             if stop and stop.is_set():
                 raise CancelledError
 

@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import pickle
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -70,9 +71,12 @@ def _store(entry: Path, binary: Binary) -> None:
     body = json.dumps([binary.facts, len(binary.image)]).encode() + b"\n" + binary.image + binary.ptx
     with suppress(OSError):  # a cache that cannot be written only costs time
         entry.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=entry.parent, delete=False) as file:
-            file.write(hashlib.sha256(body).hexdigest().encode() + b"\n" + body)
-        os.replace(file.name, entry)
+        draft = entry.with_suffix(f".{secrets.token_hex(8)}")
+        try:
+            draft.write_bytes(hashlib.sha256(body).hexdigest().encode() + b"\n" + body)
+            draft.replace(entry)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def _build_apart(source: Source) -> Binary:

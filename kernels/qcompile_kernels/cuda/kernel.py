@@ -20,9 +20,9 @@ class Unbuilt:
 
     def on(self, chip: Chip) -> "Unbuilt":
         """The same text, for another card's compiler. Only Hopper has Triton's kernels."""
-        if chip == HOPPER:
+        if self.source.toolchain == "triton":
+            assert chip == HOPPER
             return self
-        assert self.source.toolchain == "nvrtc"
         return replace(self, source=replace(self.source, options=_options(chip)))
 
 
