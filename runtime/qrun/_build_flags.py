@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -52,16 +52,25 @@ def advice(given_path: str, given: Mapping[str, Any], run_words: list[str]) -> s
     else:
         model, usual, remark = _rebuild(Artifact(given_path))
     values = usual | values
-    words = [model]
-    for name in VALUED:
-        words += [word for value in values.get(name, ()) for word in (flag(name), value)]
-    words += [flag(name) for name in SWITCHES if name in values]
+    words = _words(model, values)
     if given["dry_run"]:
         words += ["--json"] * given["json"]
         words += ["--max-model-len", str(given["max_model_len"])] if given["max_model_len"] else []
     commands = [["qcompile", *words], *([] if given["dry_run"] else [["qrun", values["output"][-1], *run_words]])]
     named = f"{' and '.join(map(flag, used))} {'are build flags' if used[1:] else 'is a build flag'}"
     return f"{named}. Run this{remark}:\n" + "\n".join(f"  {shlex.join(command)}" for command in commands)
+
+
+def adding_target(artifact: Artifact, target: str, ptx: bool = False) -> str:
+    """Advice to build an artifact again, with one more target."""
+    model, values, remark = _rebuild(artifact)
+    values["target"] = [",".join(dict.fromkeys([*artifact.targets, target]))]
+    return f"Run this{remark}:\n  {shlex.join(['qcompile', *_words(model, values | ({'ptx': []} if ptx else {}))])}"
+
+
+def _words(model: str, values: Mapping[str, Sequence[str]]) -> list[str]:
+    valued = (word for name in VALUED for value in values.get(name, ()) for word in (flag(name), value))
+    return [model, *valued, *(flag(name) for name in SWITCHES if name in values)]
 
 
 def _name(model: str) -> str:

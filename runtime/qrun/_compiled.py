@@ -65,7 +65,12 @@ def _target(device: str | None) -> tuple[list[str], str]:
         return [], " ".join(gpus) or "cpu"
     if index >= len(gpus):
         raise RunError(f"There is no GPU {device}: {len(gpus)} found. Check nvidia-smi, or use --device cpu.")
-    return ["--target", f"sm{gpus[index]}"], f"sm{gpus[index]}"
+    from qrun._devices.cuda_match import target_for
+
+    target, ptx = target_for(int(gpus[index]))
+    if target == "cpu":
+        raise RunError(f"{device} is sm{gpus[index]}, which is older than any target. Use --device cpu.")
+    return ["--target", target, *["--ptx"] * ptx], f"sm{gpus[index]}"
 
 
 def _is_current(artifact: Path, stamp_file: Path, stamp: dict[str, str | None]) -> bool:

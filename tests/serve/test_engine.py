@@ -144,12 +144,11 @@ def test_logits_that_are_not_finite_are_an_error(engine, monkeypatch):
     [
         (["cpu", "sm90"], [90], None, ("sm90", "cuda:0")),
         (["cpu", "sm90"], [80, 90], None, ("sm90", "cuda:1")),
-        (["cpu", "sm90"], [80], None, ("cpu", "cpu")),
         (["cpu", "sm90"], [90], "cpu", ("cpu", "cpu")),
         (["cpu", "sm90"], [], "cuda", ("sm90", "cuda:0")),
         (["sm80", "sm90"], [80, 90], "cuda:1", ("sm90", "cuda:1")),
         (["sm90"], [90], "cpu", "--target cpu"),
-        (["cpu"], [90], "cuda", "cannot run on a GPU"),
+        (["cpu"], [], "cuda", "cannot run on a GPU"),
         (["cpu"], [], "tpu", "Use cpu, cuda or cuda:N"),
         (["sm90"], [90, 90], "cuda:0,cuda:1", "several devices"),
     ],

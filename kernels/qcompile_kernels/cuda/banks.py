@@ -158,5 +158,6 @@ def _mma_gemm(bank: BankShape, chip: Chip) -> tuple[Unbuilt, int]:
     busy = (tile for tile in larger if p.strips > tile.strips // 2 and (tile.stages > 1 or not chip.copies_async))
     tile = next(busy, smallest)
     parameters = projection.parameters(p, tile) | {"stride": bank.stride, "chosen": bank.chosen}
-    sizes = tile.warps * 32, tile.stages * projection.stage_bytes(p, tile)
-    return from_template("mma_bank_gemm", "mma_bank_gemm", *sizes, **parameters), -(-p.strips // tile.strips)
+    size = tile.stages * projection.stage_bytes(p, tile)
+    kernel = from_template("mma_bank_gemm", "mma_bank_gemm", tile.warps * 32, size, **parameters)
+    return kernel, -(-p.strips // tile.strips)

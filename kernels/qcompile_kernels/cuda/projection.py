@@ -144,7 +144,8 @@ def ring_bytes(p: Projection, tile: GemvTile) -> int:
 
 def parameters(p: Projection, tile: Tile) -> dict[str, object]:
     """What the fragments of a gemv or gemm template need."""
-    common = {"p": p, "tile": tile, "encoding": p.encoding, "layout": Layout(p.encoding), "operand": p.operand}
+    common: dict[str, object] = {"p": p, "tile": tile, "operand": p.operand}
+    common |= {"encoding": p.encoding, "layout": Layout(p.encoding)}
     if isinstance(tile, MmaTile):
         return common
     if not isinstance(tile, GemvTile):
@@ -169,8 +170,8 @@ def kernel(p: Projection, tile: Tile) -> Unbuilt:
     if isinstance(tile, GemvTile):
         return from_template("gemv", "gemv", tile.warps * 32, tile.warps * ring_bytes(p, tile), **parameters(p, tile))
     if isinstance(tile, MmaTile):
-        sizes = tile.warps * 32, tile.stages * stage_bytes(p, tile)
-        return from_template("mma_gemm", "mma_gemm", *sizes, **parameters(p, tile))
+        size = tile.stages * stage_bytes(p, tile)
+        return from_template("mma_gemm", "mma_gemm", tile.warps * 32, size, **parameters(p, tile))
     name, warpgroups = ("gemm", tile.warpgroups * tile.teams) if isinstance(tile, GemmTile) else ("paired_gemm", 2)
     return from_template(
         name, name, (warpgroups + 1) * 128, shared_bytes(p, tile, stages(p, tile)), **parameters(p, tile)

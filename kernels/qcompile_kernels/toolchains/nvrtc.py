@@ -11,7 +11,8 @@ from qcompile_kernels.source import Binary, Source, ToolchainError
 
 # A level of common.cuh's EASE, and whether ptxas must be frugal with registers when it orders instructions.
 _TRIES = [(ease, frugal) for ease in range(5) for frugal in (False, True)]
-INSTALL = "Run: pip install nvidia-cuda-nvrtc-cu12==12.9.86"
+_DROPPED_VOLTA = 13000
+_INSTALL = "Run: pip install nvidia-cuda-nvrtc-cu12==12.9.86"
 _FACTS = {
     "registers": r"Used (\d+) registers",
     "spilled_bytes": r"(\d+) bytes spill stores",
@@ -26,7 +27,7 @@ def _library_path() -> Path:
         for folder in sys.path:
             for path in Path(folder).glob(f"nvidia/*/lib/libnvrtc.so.{major}"):
                 return path
-    raise ToolchainError(f"GPU targets need NVRTC, on Linux. {INSTALL}")
+    raise ToolchainError(f"GPU targets need NVRTC, on Linux. {_INSTALL}")
 
 
 def version() -> str:
@@ -36,16 +37,22 @@ def version() -> str:
     return releases[0] if releases else f"{path.suffix[1:]} ({path.stat().st_size} bytes)"
 
 
+@cache
 def release() -> int:
     """As CUDA numbers them, such as 12090 for 12.9."""
-    major, minor = (*map(int, re.findall(r"\d+", version().partition(" ")[0])), 9)[:2]
-    return 1000 * major + 10 * minor
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    try:
+        ctypes.CDLL(str(_library_path())).nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    except OSError as error:
+        raise ToolchainError(f"NVRTC cannot be loaded: {error}. {_INSTALL} --force-reinstall") from None
+    return 1000 * major.value + 10 * minor.value
 
 
 def require(chip: Chip) -> None:
-    if release() < chip.first_cuda or (release() >= 13000 and not chip.native_mma):
-        age = "old" if release() < chip.first_cuda else "new"
-        raise ToolchainError(f"NVRTC {version()} is too {age} to build for {chip.name}. {INSTALL}")
+    found = release()
+    if found < chip.first_cuda or (found >= _DROPPED_VOLTA and chip.capability < 75):
+        age = "old" if found < chip.first_cuda else "new"
+        raise ToolchainError(f"NVRTC {found // 1000}.{found % 1000 // 10} is too {age} for {chip.name}. {_INSTALL}")
 
 
 def build(source: Source) -> Binary:

@@ -26,9 +26,8 @@ def choose(artifact: Artifact, device: str | None) -> tuple[str, str]:
     from qrun._devices import cuda_driver, cuda_match
 
     present = {gpu: capability for gpu, capability in enumerate(cuda_driver.capabilities()) if index in (None, gpu)}
-    if not gpu_targets:
-        wanted = cuda_match.target_for(next(iter(present.values()))) if present else "sm90, or the GPU's own"
-        raise RunError(f"{built_for}, so it cannot run on a GPU. Compile it again with --target {wanted}.")
+    if not gpu_targets and not present:
+        raise RunError(f"{built_for}, so it cannot run on a GPU. Compile it again with a --target such as sm90.")
     if present and (best := cuda_match.best(artifact, gpu_targets, present)):
         return best
     if device is None and "cpu" in artifact.targets:

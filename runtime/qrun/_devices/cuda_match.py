@@ -1,7 +1,6 @@
 """Which of an artifact's targets a GPU can run, and what to do when it can run none."""
 
 import logging
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -28,28 +27,35 @@ def best(artifact: Artifact, targets: Sequence[str], present: Mapping[int, int])
     return (min(ranked)[3], f"cuda:{min(ranked)[1]}") if ranked else None
 
 
-def target_for(capability: int) -> str:
-    """The flag's value, and any flag that goes with it."""
+def target_for(capability: int) -> tuple[str, bool]:
+    """The best target for a GPU, and whether it needs --ptx."""
     if capability in _TARGETS:
-        return f"sm{capability}"
+        return f"sm{capability}", False
     older = [each for each in _TARGETS if each < capability and each != 90]
-    return f"sm{older[-1]} --ptx" if older else "cpu"
+    return (f"sm{older[-1]}", True) if older else ("cpu", False)
 
 
 def mismatch(artifact: Artifact, present: Mapping[int, int]) -> str:
+    from qrun._build_flags import adding_target
+
     cards = " and ".join(f"cuda:{gpu} is sm{capability}" for gpu, capability in present.items())
-    targets = ",".join([*artifact.targets, target_for(present[min(present)])])
-    command = f"qcompile MODEL --target {targets} -o {shlex.quote(str(artifact.path))}"
-    return f"{artifact.path} was compiled for {', '.join(artifact.targets)}, but {cards}. Run: {command}"
+    cause = f"{artifact.path} was compiled for {', '.join(artifact.targets)}, but {cards}"
+    target, ptx = target_for(max(present.values()))
+    if target == "cpu":
+        cause += f", which is older than sm{_TARGETS[0]}"
+        if target in artifact.targets:
+            return f"{cause}. Use --device cpu."
+    return f"{cause}. {adding_target(artifact, target, ptx)}"
 
 
 def image_for(driver: Driver, image: Image) -> Image:
     """With the files that this GPU is to load."""
     plan = image.plan
     if not _runs(plan, driver.capability):
+        target, ptx = target_for(driver.capability)
         raise RunError(
             f"This artifact was compiled for {plan.target}, but {driver.name} is sm{driver.capability}. "
-            f"Compile the model again with --target {target_for(driver.capability)}."
+            f"Compile the model again with --target {target}{' --ptx' * ptx}."
         )
     native = driver.capability in plan.capabilities
     # A cubin loads under any driver of its major release. PTX needs a compiler as new as the one that wrote it.

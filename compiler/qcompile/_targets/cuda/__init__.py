@@ -9,6 +9,7 @@ from qcompile._targets.cuda import attention, delta, experts, latent, projection
 from qcompile._targets.cuda.program import Program
 from qcompile._targets.draft import Choose, replay_pitch
 from qcompile._targets.lowered import Lowered
+from qcompile_kernels.cuda.chips import Chip
 from qcompile_kernels.cuda.projection import DECODE_TOKENS
 
 _NOTES = (
@@ -26,7 +27,17 @@ def lower(stages: Sequence[Stage], target: str = "sm90", choose: Choose | None =
     program.skip_without_outputs()
     sampling.sample(program, stages[-1].output)
     sources = [kernel.source for kernel in program.kernels.values()]
-    return Lowered("cuda", program.weights.packed, sources, program.plan, (*_NOTES, *program.notes))
+    return Lowered(
+        "cuda", program.weights.packed, sources, program.plan, (*_NOTES, *_chip_notes(program.chip), *program.notes)
+    )
+
+
+def _chip_notes(chip: Chip) -> list[str]:
+    if not chip.native_mma:
+        return ["Each product is rearranged for Volta's tensor cores, which is right but slow."]
+    if chip.capability >= 100:
+        return ["Blackwell's FP4 instructions are not used: 4-bit weights are unpacked to 16 bits in registers."]
+    return []
 
 
 def _add(program: Program, stage: Stage) -> None:
