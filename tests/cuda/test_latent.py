@@ -84,6 +84,7 @@ def test_blocks_that_take_several_pages(check):
     check("real", [(0, 299, 300), *[(2, 0, 1)] * 132])
 
 
+@pytest.mark.cards("sm75")
 @pytest.mark.parametrize("pieces", [[(0, 128, 130)], [(0, 129, 130), (0, 0, 16)]], ids=["split", "unsplit"])
 def test_heads_span_several_blocks(check, pieces):
     check("many-heads", pieces, (130,))

@@ -13,6 +13,7 @@ from qcompile._fuse import fuse
 from qcompile._stages import AttendStage, ExpertsStage, ProjectStage
 from qcompile._tune import race, trials
 from qcompile_kernels.cuda import projection
+from qcompile_kernels.cuda.chips import Chip
 from qcompile_kernels.source import Binary
 from qcompile_kernels.tuning import Card
 from qrun._devices import cuda as cuda_device
@@ -21,13 +22,13 @@ from qrun._errors import RunError
 from support.encodings import encodings
 from support.graphs import FAMILIES
 
-PRESENT = _targets.Present("cuda:0", Card("sm90", 132))
-
 
 @pytest.fixture
 def run(monkeypatch, tmp_path):
     """Races the last stage of a kind in one bucket. `seconds` is by a choice's place in the field."""
     sources = []
+    monkeypatch.setattr(Chip, "architecture", "sm_90a")  # so that Hopper runs another card's choices
+    monkeypatch.setattr(Chip, "runs_on", (90,))
     if cuda_driver.capabilities()[:1] != [90]:
         monkeypatch.setattr(race, "build", lambda some: sources.extend(some) or {s.file: Binary(b"") for s in some})
         monkeypatch.setattr(cuda_device, "Driver", lambda index: EmulatedDriver(sources, tmp_path))
@@ -36,20 +37,20 @@ def run(monkeypatch, tmp_path):
         monkeypatch.setattr(race, "_FILL_TOKENS", 64)
         monkeypatch.setattr(race.Race, "_rounds", lambda self, tokens: 1)
 
-    def run(family, kind, tokens, seconds, field=lambda space: space):
-        graph, asked = FAMILIES[family](), []
+    def run(family, kind, tokens, seconds, field=lambda space: space, target="sm90"):
+        graph, asked, present = FAMILIES[family](), [], _targets.Present("cuda:0", Card(target, 132))
 
         def choose(question, stage):
             if isinstance(stage, kind) and question.tokens == tokens and stage.output.rows == "tokens":
                 asked.append((question, stage))
-            return question.problem.space(question.tokens, PRESENT.card)[0]
+            return question.problem.space(question.tokens, present.card)[0]
 
-        _targets.lower(fuse(graph, resolve(graph, "sm90")), "sm90", choose)
+        _targets.lower(fuse(graph, resolve(graph, target)), target, choose)
         question, stage = asked[-1]
-        choices = field(question.problem.space(tokens, PRESENT.card))[: len(seconds)]
+        choices = field(question.problem.space(tokens, present.card))[: len(seconds)]
         assert len(choices) == len(seconds)
         monkeypatch.setattr(race.Race, "_seconds", lambda self, question, choice: seconds[choices.index(choice)])
-        with race.Race("sm90", PRESENT, stage, {question: choices}) as running:
+        with race.Race(target, present, stage, {question: choices}) as running:
             return choices.index(running.winner(question)[0]), running.faults
 
     return run
@@ -65,6 +66,10 @@ def run(monkeypatch, tmp_path):
 )
 def test_the_fastest_wins(run, family, kind, tokens, seconds, winner):
     assert run(family, kind, tokens, seconds) == (winner, [])
+
+
+def test_an_older_cards_tiles_are_raced_too(run):
+    assert run("gemma", ProjectStage, 64, [1, 2, 0.5], target="sm86") == (2, [])
 
 
 def test_a_choice_with_wrong_results_is_left_out_however_fast(run, monkeypatch):

@@ -65,8 +65,9 @@ def _decode(
     results = [program.buffer(f"partials.{shares}x{size}", Buffer(size, shares)), absorbed]
     each_token, batches = Extent(by="short_tokens"), Extent(shape.batches)
     split, whole = Condition("short_tokens", 1, shares // 2), Condition("short_tokens", shares // 2 + 1)
-    program.launch(kernels.attend(shape), [*short, *context, *results], [batches, each_token], whole)
-    program.launch(kernels.attend(shape), [*short, *context, *results], [batches, Extent(shares)], split)
+    for jobs, when in ((each_token, whole), (Extent(shares), split)):
+        grid = [batches, jobs] if program.chip.hopper else [jobs, batches]
+        program.launch(kernels.attend(shape), [*short, *context, *results], grid, when)
     arguments = [*short, step_input("lengths"), *results, _PLAIN_ORDER]
     program.launch(kernels.merge(shape), arguments, [each_token, Extent(shape.heads)], split)
 
