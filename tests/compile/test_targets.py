@@ -87,7 +87,7 @@ def test_an_8b_models_busiest_kernels_fit(target):
 def test_a_kernel_that_spills_is_built_again_until_it_does_not():
     p = projection.Projection(4096, 14336, Encoding("int", 4, 128, "f16"), "f16", False, "add", "silu", 4096, "f32")
     source = projection.kernel(p, projection.GemvTile(16, 8, 2, resident=4)).on(CHIPS["sm86"]).source
-    assert resources(nvrtc._compile(source, 0, False).image, "gemv").stack_bytes > 0
+    assert resources(nvrtc._compile(source, 0, ()).image, "gemv").stack_bytes > 0
     assert resources(build([source])[source.file].image, "gemv").stack_bytes == 0
 
 

@@ -9,8 +9,11 @@ from pathlib import Path
 from qcompile_kernels.cuda.chips import Chip
 from qcompile_kernels.source import Binary, Source, ToolchainError
 
-# A level of common.cuh's EASE, and whether ptxas must be frugal with registers when it orders instructions.
-_TRIES = [(ease, frugal) for ease in range(5) for frugal in (False, True)]
+_FRUGAL = "--ptxas-options=--register-usage-level=0"  # in how it orders instructions
+_ALONE = "--ptxas-options=--minnctapersm=1"  # or it may spill for the sake of more resident blocks
+# A level of common.cuh's EASE, and more options.
+_EASED_TRIES = [(ease, options) for ease in range(5) for options in ((), (_FRUGAL,))]
+_OTHER_TRIES = [(0, ()), (0, (_FRUGAL,)), (0, (_ALONE,))]
 _DROPPED_VOLTA = 13000
 _INSTALL = "Run: pip install nvidia-cuda-nvrtc-cu12==12.9.86"
 _FACTS = {
@@ -58,14 +61,14 @@ def require(chip: Chip) -> None:
 def build(source: Source) -> Binary:
     """The first try that spills no register, or else the one that spills the fewest."""
     tries = []
-    for ease, frugal in _TRIES if re.search("EASE|eased_", source.text) else [(0, False), (0, True)]:
-        tries.append(_compile(source, ease, frugal))
+    for ease, options in _EASED_TRIES if re.search("EASE|eased_", source.text) else _OTHER_TRIES:
+        tries.append(_compile(source, ease, options))
         if not tries[-1].facts["spilled_bytes"]:
             break
     return min(tries, key=lambda binary: binary.facts["spilled_bytes"])
 
 
-def _compile(source: Source, ease: int, frugal: bool) -> Binary:
+def _compile(source: Source, ease: int, more_options: tuple[str, ...]) -> Binary:
     path = _library_path()
     for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
         ctypes.CDLL(str(builtins))  # NVRTC opens it by name, and the wheel is not on the loader's path
@@ -86,10 +89,10 @@ def _compile(source: Source, ease: int, frugal: bool) -> Binary:
     name = Path(source.file).with_suffix(".cu").name.encode()
     failed = nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.text.encode(), name, len(names), texts, names)
     options = [*source.options, f"-DEASE={ease}", "--ptxas-options=-v", *(["--no-cache"] if release() >= 12090 else [])]
-    options += ["--ptxas-options=--register-usage-level=0"] * frugal
+    options += more_options
     failed = failed or nvrtc.nvrtcCompileProgram(program, len(options), strings(options))
     log = output("ProgramLog").rstrip(b"\0").decode(errors="replace")
     if failed:
         raise ToolchainError(log)
     facts = {fact: max(map(int, re.findall(pattern, log)), default=0) for fact, pattern in _FACTS.items()}
-    return Binary(output("CUBIN"), facts | {"ease": ease, "frugal": int(frugal)}, output("PTX").rstrip(b"\0"))
+    return Binary(output("CUBIN"), facts, output("PTX").rstrip(b"\0"))
