@@ -24,7 +24,7 @@ SECONDS = 0.2
 def use_launches(device: CudaDevice, image: Image, launches: list[Launch], overlap: bool = True) -> None:
     plan = image.plan._replace(programs={"text": tuple(launches)})
     device._program.close()
-    device._program = Program(device._driver, dataclasses.replace(image, plan=plan), device._memory, overlap)
+    device._program = Program(device._driver, dataclasses.replace(image, plan=plan), device._memory, overlap=overlap)
 
 
 def label(launch: Launch) -> str:

@@ -38,13 +38,13 @@ def kernels_and_plan(model: RandomModel, target: str) -> dict[str, float]:
     start = time.perf_counter()
     program = _program.prepare(lazy_checkpoint(model).graph, target)
     binaries = _program.build_kernels([program], Progress())
-    plan = program.lowered.plan({source.file: binary for source, binary in binaries.items()})
+    plan = program.ranks[0].plan(binaries)
     return {
         "seconds": time.perf_counter() - start,
         "kernels": len(plan.kernels),
         "launches": len(plan.programs["text"]),
         "most_shared_bytes": max(kernel.shared_bytes for kernel in plan.kernels.values()),
-        "weight_gigabytes": sum(packed.size for packed in program.lowered.weights.values()) / 1e9,
+        "weight_gigabytes": sum(packed.size for packed in program.ranks[0].lowered.weights.values()) / 1e9,
     }
 
 

@@ -28,6 +28,8 @@ def compile(
     tune_budget: float | None = None,
     tuning: str | PathLike[str] | None = None,
     ptx: bool = False,
+    tp: int = 1,
+    pp: int = 1,
 ) -> Path:
     """Compile `model`, a folder, a file or a Hugging Face id, and return the artifact's folder.
 
@@ -44,6 +46,8 @@ def compile(
     tune_budget    the most seconds to spend timing
     tuning         a file of records that were made on another machine
     ptx            also ship PTX, so that a newer card can run a target's code
+    tp             share out each layer among this many ranks, one to a GPU
+    pp             give each of this many ranks, or groups of `tp` ranks, a run of the layers
 
     With `tune`, `tune_budget` or `tuning`, `model` may be an artifact. It is tuned in place, or into `output`.
     `trust_remote_code` and `quantization` are accepted for other engines' sake, and only add a note to the report.
@@ -67,5 +71,7 @@ def compile(
         tune_budget=tune_budget,
         tuning=tuning,
         ptx=ptx,
+        tp=tp,
+        pp=pp,
     )
     return _pipeline.compile_model(model, options).path

@@ -5,20 +5,21 @@ from collections.abc import Sequence
 
 from qcompile import _wheel
 from qcompile_templates import render
-from qrun._artifact import MAIN, MANIFEST, REPORT, SELF_TEST
+from qrun._artifact import MAIN, MANIFEST, REPORT, SELF_TEST, WHEEL
+from qrun._split import WHOLE, Split
 from qrun._version import VERSION
 
-WHEEL = f"runtime/{_wheel.NAME}"
 REQUIREMENTS = "requirements.txt"
 _RENDERED = (MAIN, "Dockerfile", "README.md", REQUIREMENTS)
 
 
-def files(name: str, targets: Sequence[str]) -> dict[str, str | bytes]:
+def files(name: str, targets: Sequence[str], split: Split = WHOLE) -> dict[str, str | bytes]:
     gpu = any(target != "cpu" for target in targets)
     facts = {
         "name": plain_name(name),
         "targets": targets,
         "gpu": gpu,
+        "split": split,
         "version": VERSION,
         "python": _wheel.OLDEST_PYTHON,
         "modules": [*_wheel.REQUIREMENTS, *(_wheel.GPU_REQUIREMENTS if gpu else ())],

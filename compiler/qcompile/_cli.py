@@ -83,6 +83,26 @@ def _show_version(context: click.Context, _: click.Parameter, wanted: bool) -> N
 )
 @click.option("--ptx", is_flag=True, help="Also ship PTX, so that a newer card can run a target's code.")
 @click.option(
+    "--tp",
+    "--tensor-parallel-size",
+    "-tp",
+    "tp",
+    type=int,
+    metavar="N",
+    default=1,
+    help="Share out each layer among N GPUs. It is faster than --pp if they have a fast link.",
+)
+@click.option(
+    "--pp",
+    "--pipeline-parallel-size",
+    "-pp",
+    "pp",
+    type=int,
+    metavar="N",
+    default=1,
+    help="Give each of N GPUs, or of N groups of --tp, a run of the layers. Any link will do.",
+)
+@click.option(
     "-o",
     "--output",
     metavar="DIR",

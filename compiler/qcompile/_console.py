@@ -83,6 +83,9 @@ def summary(compiled: Compiled, progress: Progress, total_seconds: float) -> str
             f"{size_text(target['weight_bytes'])} of weights, {target['kernels']} kernels, "
             f"{size_text(1000 * target['cache_bytes_per_token'])} of cache per 1,000 tokens"
         )
+        if ranks := target.get("ranks"):
+            heaviest = size_text(max(rank["weight_bytes"] for rank in ranks))
+            rows[name] += f"; {len(ranks)} ranks, with up to {heaviest} of the weights each"
     if origins := Counter(each["from"] for target in report["targets"].values() for each in target["tuning"]):
         rows["tuning"] = "choices: " + ", ".join(f"{number} {origin}" for origin, number in origins.most_common())
     for each in report["formats"]:

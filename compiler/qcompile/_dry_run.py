@@ -6,7 +6,7 @@ from dataclasses import replace
 from os import PathLike
 from typing import Any
 
-from qcompile import _names, _pipeline, _report, _staging, _targets
+from qcompile import _fitting, _names, _pipeline, _report, _staging, _targets
 from qcompile._checkpoint import Checkpoint, collector_paused
 from qcompile._errors import CompileError
 from qcompile._matrix import Matrix
@@ -14,10 +14,7 @@ from qcompile._program import Program
 from qcompile._progress import size_text
 from qcompile._stages import EmbedStage, ExpertsStage, ProjectStage, Stage
 from qcompile._weights import Stored
-from qcompile_kernels.source import Binary
-from qrun._options import Options as RunOptions
-from qrun._pages import sequence_bytes
-from qrun._start import choose_limits
+from qrun._split import Split
 
 UNCHECKED = "Weights were not read. A build checks them for NaN, and widens any f16 that their ranges do not fit."
 UNFETCHED = "Zero points, code tables and input orders were not fetched, so a build's kernels may differ a little."
@@ -35,12 +32,20 @@ def survey(model: str | PathLike[str], options: _pipeline.Options, context: int 
     output = options.output or _pipeline.default_output(checkpoint.name, options.targets)
     _staging.check_output(output)
     programs = [_pipeline.program_for(checkpoint, target, options) for target in options.targets]
+    context = context or graph.context
+
+    def fit(program: Program) -> list[dict[str, Any]]:
+        def divided(split: Split) -> Program:
+            return _pipeline.program_for(checkpoint, program.target, replace(options, split=split))
+
+        return _fitting.by_card(program, divided, context)
+
     facts = _report.model(checkpoint, options.targets)
     return facts | {
         "notes": [*facts["notes"], UNCHECKED, *[UNFETCHED] * any(map(_tables_unread, checkpoint.stored.values()))],
         "output": str(output),
         "tensors": _tensors(checkpoint),
-        "targets": {program.target: _target(program, context or graph.context) for program in programs},
+        "targets": {program.target: _target(program, context) | {"cards": fit(program)} for program in programs},
     }
 
 
@@ -67,21 +72,15 @@ def _order_unread(stored: Stored) -> bool:
 
 
 def _target(program: Program, context: int) -> dict[str, Any]:
-    plan = program.lowered.plan({source.file: Binary(b"") for source in program.lowered.sources})
-    facts = _report.target(program, plan)
-    limits = choose_limits(RunOptions(), context, on_gpu=program.target != "cpu")
-    sizes = {
-        "weight_bytes": facts["weight_bytes"],
-        "buffer_bytes": sum(b.row_bytes * b.row_count(limits.tokens, limits.outputs) for b in plan.buffers.values()),
-        "cache_bytes": sequence_bytes(plan, limits),
-    }
+    facts, ranks = _report.target(program, [rank.plan() for rank in program.ranks]), _fitting.memory(program, context)
     padding = {}
-    for stage in program.stages:
+    for stage in program.ranks[0].stages:
         for matrix in _tiled(stage):
             shape, padded = (matrix.rows, matrix.columns), _targets.padded_shape(matrix, program.target)
             if padded != shape:
                 padding[_short(matrix.name)] = {"shape": shape, "padded": padded}
-    return facts | {"padding": padding, "memory": {"context": context, **sizes, "total_bytes": sum(sizes.values())}}
+    fullest = max(ranks, key=lambda sizes: sizes["total_bytes"])
+    return facts | {"padding": padding, "memory": {"context": context, **fullest, "ranks": ranks}}
 
 
 def _tiled(stage: Stage) -> list[Matrix]:
@@ -125,20 +124,30 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
         yield from _table(
             [key, f"{_shape(p['shape'])} to {_shape(p['padded'])}"] for key, p in target["padding"].items()
         )
-        memory = target["memory"]
-        total = size_text(memory["total_bytes"])
-        yield f"\nMemory on {name}, for one sequence of {memory['context']:,} tokens: {total}"
-        ratio = memory["weight_bytes"] / sum(each["source_bytes"] for each in facts["formats"])
-        yield f"  weights  {size_text(memory['weight_bytes'])}, {ratio:.2f}x the checkpoint's matrices"
-        for each in facts["formats"]:
-            if each["packed_ratio"][name] > _report.WIDENED:
-                yield f"           {each['format']} takes {each['packed_ratio'][name]:.2f}x its bytes"
-        yield f"  buffers  {size_text(memory['buffer_bytes'])}"
-        yield f"  cache    {size_text(memory['cache_bytes'])}, and as much for each further sequence"
+        yield from _memory_lines(facts, name)
     yield ""
     yield from (f"Note: {note}" for note in facts["notes"])
     yield from (f"Note: {name}: {note}" for name, target in facts["targets"].items() for note in target["notes"])
     yield f"Nothing was written. Without --dry-run, the artifact goes to {facts['output']}."
+
+
+def _memory_lines(facts: dict[str, Any], name: str) -> Iterator[str]:
+    target = facts["targets"][name]
+    memory, ranks = target["memory"], target["memory"]["ranks"]
+    whose = f" on the fullest of {len(ranks)} ranks" if ranks[1:] else ""
+    total = size_text(memory["total_bytes"])
+    yield f"\nMemory on {name}, for one sequence of {memory['context']:,} tokens: {total}{whose}"
+    ratio = target["weight_bytes"] / sum(each["source_bytes"] for each in facts["formats"])
+    together = "; all ranks together have" if ranks[1:] else ","
+    yield f"  weights  {size_text(memory['weight_bytes'])}{together} {ratio:.2f}x the checkpoint's matrices"
+    for each in facts["formats"]:
+        if each["packed_ratio"][name] > _report.WIDENED:
+            yield f"           {each['format']} takes {each['packed_ratio'][name]:.2f}x its bytes"
+    yield f"  buffers  {size_text(memory['buffer_bytes'])}"
+    yield f"  cache    {size_text(memory['cache_bytes'])}, and as much for each further sequence"
+    if ranks[1:]:
+        yield f"  ranks    {', '.join(size_text(rank['total_bytes']) for rank in ranks)}"
+    yield from (f"  {_fitting.describe(card)}" for card in target["cards"])
 
 
 def _shape(shape: Sequence[int]) -> str:

@@ -101,7 +101,7 @@ class _Fuser:
         source = self.read(value)
         if weight.order is None:
             return source
-        edge, contents = replace(source, role="permuted"), (value, weight.order.tobytes())
+        edge, contents = replace(source, role="permuted", width=weight.columns), (value, weight.order.tobytes())
         if self.permuted.get(edge) != contents:
             self.permuted[edge] = contents
             self.stages.append(_stages.PermuteStage(edge, source, weight.order))

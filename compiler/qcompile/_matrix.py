@@ -20,13 +20,17 @@ class Matrix:
     columns: int
     encoding: Encoding
     read: Callable[[int, int], Block]  # any rows start:stop; safe to call from several threads
-    order: NDArray[np.int32] | None = None  # if set, column j of what `read` gives multiplies input order[j]
+    order: NDArray[np.int32] | None = None  # if set, column j of what `read` gives multiplies input order[j]; -1 is 0
     parent: "Matrix | None" = None  # the stored matrix that this one is made from, for the report
 
     @property
     def kind(self) -> tuple[Encoding, int, bytes | None]:
         """Matrices of one kind can be joined."""
         return self.encoding, self.columns, None if self.order is None else self.order.tobytes()
+
+    @property
+    def code_bytes(self) -> int:
+        return self.rows * self.columns * self.encoding.bits // 8
 
     def spans(self, multiple: int = 1) -> list[tuple[int, int]]:
         """Row ranges small enough to stream, each starting on a multiple of `multiple`."""

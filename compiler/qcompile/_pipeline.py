@@ -7,7 +7,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
 
-from qcompile import _bundle, _checkpoint, _dtypes, _staging, _targets, _writer
+from qcompile import _bundle, _checkpoint, _dtypes, _split, _staging, _targets, _writer
 from qcompile._errors import CompileError
 from qcompile._graph import Embed, Graph, matrices_of
 from qcompile._program import Program, build_kernels, building_kernels, prepare, tuned
@@ -16,6 +16,7 @@ from qcompile._sample import sample_tokens
 from qcompile._tune.tuner import Settings
 from qcompile._writer import Compiled
 from qcompile_kernels.encoding import Float
+from qrun._split import WHOLE, Split
 
 if TYPE_CHECKING:
     from qcompile._reference import Reference
@@ -41,6 +42,7 @@ class Options:
     fp8: bool = False
     tuning: Settings | None = None  # if any flag of tuning was given
     ptx: bool = False
+    split: Split = WHOLE
 
     @staticmethod
     def parse(
@@ -60,6 +62,8 @@ class Options:
         tune_budget: float | None = None,
         tuning: str | PathLike[str] | None = None,
         ptx: bool = False,
+        tp: int = 1,
+        pp: int = 1,
     ) -> "Options":
         if quantize not in (None, "int8", "int4"):
             raise CompileError(f"Cannot quantize to {quantize!r}. Use int8 or int4.")
@@ -89,6 +93,7 @@ class Options:
             fp8=activations == "fp8",
             tuning=None if tunes == (None, None, None) else Settings.parse(*tunes),
             ptx=bool(ptx),
+            split=_split.parse(tp, pp),
         )
 
 
@@ -139,6 +144,7 @@ def read(model: str | PathLike[str], options: Options, dry_run: bool = False) ->
     )
     flags = checkpoint.source["flags"] | ({"dtype": options.dtype} if options.dtype else {})
     flags |= {"ptx": True} if options.ptx else {}
+    flags |= {name: str(count) for name, count in options.split._asdict().items() if count > 1}
     notes = [*options.notes, *checkpoint.notes]
     if options.fp8:
         flags |= {"activations": "fp8"}
@@ -150,7 +156,8 @@ def program_for(
     checkpoint: _checkpoint.Checkpoint, target: str, options: Options, peaks: _dtypes.Peaks | None = None
 ) -> Program:
     types = options.dtype, peaks, checkpoint.dtype, options.fp8
-    return prepare(checkpoint.graph, target, *types, options.tuning, options.ptx)
+    with _checkpoint.collector_paused():  # each rank has its own cut of every expert
+        return prepare(checkpoint.graph, target, *types, options.tuning, options.ptx, options.split)
 
 
 def compile_checkpoint(checkpoint: _checkpoint.Checkpoint, options: Options, progress: Progress) -> Compiled:

@@ -5,15 +5,18 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from qcompile import _dtypes, _targets
 from qcompile._errors import CompileError
-from qcompile._fuse import fuse
 from qcompile._graph import Graph
 from qcompile._progress import Progress
 from qcompile._rescale import rescaled
+from qcompile._split import stages_by_rank
 from qcompile._stages import Stage
+from qcompile._targets.draft import logits_of
 from qcompile._targets.lowered import Lowered, Packed
 from qcompile._threads import thread_pool
 from qcompile._tune.tuner import Settings, Tuner
@@ -21,32 +24,44 @@ from qcompile_kernels.build import build, toolchain_version
 from qcompile_kernels.encoding import Float
 from qcompile_kernels.source import Binary, Source, ToolchainError
 from qrun._plan import Plan, ptx_file
+from qrun._split import WHOLE, Split
 
 Binaries = Mapping[Source, Binary]
+
+
+class Rank(NamedTuple):
+    stages: Sequence[Stage]
+    lowered: Lowered
+    weights_file: str
+
+    def plan(self, binaries: Binaries | None = None) -> Plan:
+        """Without binaries, it is good only for its sizes."""
+        sources = self.lowered.sources
+        return self.lowered.plan({source.file: binaries[source] if binaries else Binary(b"") for source in sources})
 
 
 @dataclass(frozen=True)
 class Program:
     target: str
     dtypes: _dtypes.Dtypes
-    stages: Sequence[Stage]
-    lowered: Lowered
+    ranks: Sequence[Rank]
     tuner: Tuner
     long_rope: int
     ptx: bool = False
+    split: Split = WHOLE
+
+    @property
+    def sources(self) -> list[Source]:
+        return list(dict.fromkeys(source for rank in self.ranks for source in rank.lowered.sources))
 
     def kernel_files(self, binaries: Binaries) -> dict[str, str | bytes]:
         """By name. The sources are for inspection only."""
-        files: dict[str, str | bytes] = {source.file: binaries[source].image for source in self.lowered.sources}
-        for source in self.lowered.sources:
+        files: dict[str, str | bytes] = {source.file: binaries[source].image for source in self.sources}
+        for source in self.sources:
             if source.toolchain == "nvrtc":
                 files |= {f"{PurePosixPath(source.file).stem}.cu": source.text, **dict(source.headers)}
                 files |= {ptx_file(source.file): binaries[source].ptx} if self.ptx else {}
         return files
-
-    @property
-    def weights_file(self) -> str:
-        return f"weights/{self.lowered.layout}.safetensors"
 
 
 def prepare(
@@ -58,46 +73,61 @@ def prepare(
     fp8: bool = False,
     tuning: Settings | None = None,
     ptx: bool = False,
+    split: Split = WHOLE,
 ) -> Program:
     dtypes = _dtypes.resolve(graph, target, dtype, peaks, declared)
     if fp8:
         dtypes = _dtypes.with_fp8(dtypes, graph, target)
-    return lower(
-        Tuner(target, tuning or Settings()), dtypes, fuse(rescaled(graph, dtypes.scales), dtypes), graph.long_rope, ptx
-    )
+    stages = stages_by_rank(rescaled(graph, dtypes.scales), dtypes, split)
+    return lower(Tuner(target, tuning or Settings()), dtypes, stages, graph.long_rope, ptx, split)
 
 
-def lower(tuner: Tuner, dtypes: _dtypes.Dtypes, stages: Sequence[Stage], long_rope: int, ptx: bool = False) -> Program:
+def lower(
+    tuner: Tuner,
+    dtypes: _dtypes.Dtypes,
+    stages: Sequence[Sequence[Stage]],
+    long_rope: int,
+    ptx: bool = False,
+    split: Split = WHOLE,
+) -> Program:
+    """`stages` has each rank's."""
     ptx = ptx and _targets.takes_ptx(tuner.target)
     tuner.forget()
-    lowered = _targets.lower(stages, tuner.target, tuner.choose)
+    logits = logits_of(stages[split.sampler])
+    assert logits
 
-    def plan(binaries: Mapping[str, Binary]) -> Plan:
+    def plan(rank: int, lowered: Lowered, binaries: Mapping[str, Binary]) -> Plan:
         built = any(binary.image for binary in binaries.values())  # a dry run needs no toolchain
         cuda = _targets.cuda_release(tuner.target) if built else 0
-        return lowered.plan(binaries)._replace(long_rope=long_rope, cuda=cuda, ptx=ptx)
+        own = lowered.plan(binaries)
+        return own._replace(vocabulary=logits.width, rank=rank, long_rope=long_rope, cuda=cuda, ptx=ptx)
 
-    return Program(tuner.target, dtypes, stages, replace(lowered, plan=plan), tuner, long_rope, ptx)
+    ranks = []
+    for rank, lowered in enumerate(_targets.lower_ranks(stages, tuner.target, tuner.choose)):
+        file = f"weights/{lowered.layout}{split.suffix(rank)}.safetensors"
+        ranks.append(Rank(stages[rank], replace(lowered, plan=partial(plan, rank, lowered)), file))
+    return Program(tuner.target, dtypes, ranks, tuner, long_rope, ptx, split)
 
 
 def tuned(program: Program, progress: Progress) -> Program:
     """With the kernels that were fastest here, if its settings ask for any to be timed."""
     if not program.tuner.measure(progress):
         return program
-    return lower(program.tuner, program.dtypes, program.stages, program.long_rope, program.ptx)
+    stages = [rank.stages for rank in program.ranks]
+    return lower(program.tuner, program.dtypes, stages, program.long_rope, program.ptx, program.split)
 
 
 def weights_files(programs: Iterable[Program]) -> dict[str, dict[str, Packed]]:
-    """The tensors of each file. Targets with one layout share a file."""
+    """The tensors of each file. Targets with one layout share a file for each rank."""
     files: dict[str, dict[str, Packed]] = {}
-    for program in programs:
-        files.setdefault(program.weights_file, {}).update(program.lowered.weights)
+    for rank in (rank for program in programs for rank in program.ranks):
+        files.setdefault(rank.weights_file, {}).update(rank.lowered.weights)
     return files
 
 
 def toolchains(programs: Sequence[Program]) -> dict[str, str]:
     """The version of each one that the programs need."""
-    names = sorted({source.toolchain for program in programs for source in program.lowered.sources})
+    names = sorted({source.toolchain for program in programs for source in program.sources})
     try:
         for program in programs:
             _targets.cuda_release(program.target)
@@ -111,7 +141,7 @@ def build_kernels(
 ) -> Binaries:
     """Add to `built` the programs' sources that it lacks."""
     binaries = dict(built or {})
-    batches = [[source for source in program.lowered.sources if source not in binaries] for program in programs]
+    batches = [[source for source in program.sources if source not in binaries] for program in programs]
     if not any(batches):
         return binaries
     with progress.step("kernels", sum(map(len, batches))) as advance:

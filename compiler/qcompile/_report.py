@@ -10,7 +10,7 @@ from qcompile import _names
 from qcompile._checkpoint import Checkpoint
 from qcompile._graph import Graph, LatentAttention, matrices_of
 from qcompile._matrix import Matrix
-from qcompile._program import Program
+from qcompile._program import Program, Rank
 from qcompile._stages import EmbedStage, ExpertsStage, ProjectStage, Stage
 from qcompile._targets import packed_size
 from qcompile_kernels.encoding import Encoding
@@ -31,7 +31,7 @@ def report(
     reference: "Reference",
     answers: Answers,
     programs: Sequence[Program],
-    plans: Mapping[str, Plan],
+    plans: Mapping[str, Sequence[Plan]],
 ) -> dict[str, Any]:
     targets = {}
     for program in programs:
@@ -126,21 +126,30 @@ def _shares_read(stages: Sequence[Stage]) -> dict[str, float]:
     return shares
 
 
-def target(program: Program, plan: Plan) -> dict[str, Any]:
-    sizes = {name: packed.size for name, packed in program.lowered.weights.items()}
-    shares = _shares_read(program.stages)
+def target(program: Program, plans: Sequence[Plan]) -> dict[str, Any]:
+    """Bytes are those of all the ranks together. A split program also lists each one's."""
+    ranks = [_bytes(rank, plan) for rank, plan in zip(program.ranks, plans, strict=True)]
+    facts = {
+        **{key: sum(rank[key] for rank in ranks) for key in ranks[0]},
+        "window": max(group.window for plan in plans for group in plan.caches.values()),
+        "kernels": len({name for plan in plans for name in plan.kernels}),
+        "dtypes": [{"what": c.what, "dtype": c.dtype, "reason": c.reason} for c in program.dtypes.choices],
+        "notes": list(dict.fromkeys(note for rank in program.ranks for note in rank.lowered.notes)),
+        "tuning": program.tuner.report(),
+    }
+    return facts | ({"split": program.split._asdict(), "ranks": ranks} if ranks[1:] else {})
+
+
+def _bytes(rank: Rank, plan: Plan) -> dict[str, int]:
+    sizes = {name: packed.size for name, packed in rank.lowered.weights.items()}
+    shares = _shares_read(rank.stages)
     cached = {name: sum(group.page_bytes) // group.page_tokens for name, group in plan.caches.items()}
     return {
         "weight_bytes": sum(sizes.values()),
         "weight_bytes_per_token": round(sum(size * shares.get(name, 1) for name, size in sizes.items())),
         "cache_bytes_per_token": cached["kv"],
-        "window": max(group.window for group in plan.caches.values()),
         "window_bytes_per_token": cached.get("window", 0),
         "state_bytes": sum(plan.state_bytes),
-        "kernels": len(plan.kernels),
-        "dtypes": [{"what": c.what, "dtype": c.dtype, "reason": c.reason} for c in program.dtypes.choices],
-        "notes": list(program.lowered.notes),
-        "tuning": program.tuner.report(),
     }
 
 

@@ -24,10 +24,12 @@ def retune(path: Path, output: Path, settings: Settings, progress: Progress) -> 
             with _staging.staged(output) as folder:
                 report, sha256 = _write(folder, artifact, programs, _program.build_kernels(programs, progress))
                 for present in filter(None, (program.tuner.present for program in programs)):
-                    load(folder.path, present.device, max_num_seqs=1).close()  # runs the self-test
+                    # This runs the self-test. The ranks of a split artifact each choose a card of their own.
+                    device = present.device if artifact.split.ranks == 1 else present.device.partition(":")[0]
+                    load(folder.path, device, max_num_seqs=1).close()
     except RunError as error:
         raise CompileError(str(error)) from None
-    progress.weights_reused = {program.weights_file: True for program in programs}
+    progress.weights_reused = dict.fromkeys(_program.weights_files(programs), True)
     return _writer.Compiled(output, report, sha256)
 
 
@@ -36,18 +38,20 @@ def _restore(artifact: Artifact, target: str, settings: Settings) -> Program:
         f"{artifact.path} was written by another version of qcompile, and this one cannot tune it. "
         "It still runs as it is. To tune it, compile its model again."
     )
-    image = artifact.image(target)
+    split = artifact.split
+    images = [artifact.image(target, rank) for rank in range(split.ranks)]
     try:
-        stages = _stages_file.from_bytes(artifact.read(_stages_file.stages_file(target)))
+        files = (_stages_file.stages_file(target, split.suffix(rank)) for rank in range(split.ranks))
+        stages = [_stages_file.from_bytes(artifact.read(file)) for file in files]
     except (FileNotFoundError, LookupError, TypeError):
         raise refusal from None
-    program = _program.lower(
-        Tuner(target, settings), Dtypes({}, "f16", ()), stages, image.plan.long_rope, image.plan.ptx
-    )
-    for name, packed in program.lowered.weights.items():
-        start, stop = image.tensors.get(name, (0, 0))
-        if not 0 <= stop - start - packed.size < WEIGHT_ALIGNMENT:
-            raise refusal
+    plan = images[0].plan
+    program = _program.lower(Tuner(target, settings), Dtypes({}, "f16", ()), stages, plan.long_rope, plan.ptx, split)
+    for image, rank in zip(images, program.ranks, strict=True):
+        for name, packed in rank.lowered.weights.items():
+            start, stop = image.tensors.get(name, (0, 0))
+            if not 0 <= stop - start - packed.size < WEIGHT_ALIGNMENT:
+                raise refusal
     return program
 
 

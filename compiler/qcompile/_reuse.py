@@ -41,7 +41,8 @@ def recipes(checkpoint: Checkpoint, programs: Sequence[Program]) -> dict[str, st
     common = [FORMAT, _CODE, libraries, checkpoint.source["flags"].get("quantize"), _describe(checkpoint.contents)]
     digests = {}
     for name, tensors in weights_files(programs).items():
-        stages = {_sha256(_stages_file.to_bytes(each.stages)) for each in programs if each.weights_file == name}
+        ranks = (rank for program in programs for rank in program.ranks if rank.weights_file == name)
+        stages = {_sha256(_stages_file.to_bytes(rank.stages)) for rank in ranks}
         own = [name, sorted(stages), _sha256(_weights_file.header(tensors))]
         digests[name] = _sha256(json.dumps([common, own]).encode())
     return digests
@@ -53,7 +54,8 @@ def on_offer(output: Path) -> dict[str, FileEntry]:
         manifest = json.loads((output / MANIFEST).read_bytes())
         if manifest != sealed(manifest):
             return {}
-        return {each["recipe"]: manifest["files"][each["weights"]] for each in manifest["targets"].values()}
+        ranks = (rank for target in manifest["targets"].values() for rank in target.get("ranks", [target]))
+        return {rank["recipe"]: manifest["files"][rank["weights"]] for rank in ranks}
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return {}
 

@@ -23,10 +23,13 @@ class Edge:
     Only an edge that a projection reads may have a 16-bit type, and only on a GPU.
     """
 
-    role: str  # such as "residual", "normed" or "hidden"; targets know only "logits"
+    role: str  # such as "residual", "normed" or "hidden"; targets know only "logits" and SAMPLED
     width: int
     dtype: Float = "f32"
     rows: Literal["tokens", "outputs"] = "tokens"  # a row for every token, or only for those that need logits
+
+
+SAMPLED = Edge("sampled", 1, rows="outputs")  # the chosen tokens, which only a CollectiveStage names
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +45,7 @@ class EmbedStage:
     output: Edge
     table: Matrix
     scale: float = 1.0
+    first: int | None = None  # if set, the table has only the tokens from this one on, and any other gives zeros
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +76,7 @@ class CapStage:
 
 @dataclass(frozen=True, eq=False)
 class PermuteStage:
-    """output[j] = source[order[j]], for a matrix that is stored in that order. The edges differ only in role."""
+    """output[j] = source[order[j]], for a matrix that is stored in that order. An entry of -1 gives zero."""
 
     output: Edge
     source: Edge
@@ -199,6 +203,24 @@ class ExpertsStage:
         return self.logits.width - self.shared_gated
 
 
+@dataclass(frozen=True, eq=False)
+class CopyStage:
+    """output[column : column + source.width] = source, in float32. With no source, the whole output becomes zero."""
+
+    output: Edge
+    source: Edge | None
+    column: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class CollectiveStage:
+    """Replace an edge with its sum over some ranks, this one among them. Or send it to one, or receive it from one."""
+
+    output: Edge
+    kind: Literal["sum", "send", "receive"]
+    ranks: tuple[int, ...]
+
+
 Stage = (
     EmbedStage
     | NormStage
@@ -211,4 +233,19 @@ Stage = (
     | LatentStage
     | DeltaStage
     | ExpertsStage
+    | CopyStage
+    | CollectiveStage
 )
+
+
+def matrices_in(stage: Stage) -> list[Matrix]:
+    match stage:
+        case EmbedStage():
+            return [stage.table]
+        case ProjectStage():
+            return [stage.weight]
+        case LatentStage():
+            return [stage.latent.key_up, stage.latent.value_up]
+        case ExpertsStage():
+            return [bank.weight for bank in stage.first + stage.down]
+    return []

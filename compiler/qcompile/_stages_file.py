@@ -21,8 +21,8 @@ _CLASSES = {each.__name__: each for each in (*get_args(Stage), *_PARTS, Matrix, 
 _STAGES = "stages.json"
 
 
-def stages_file(target: str) -> str:
-    return f"targets/{target}/stages.zip"
+def stages_file(target: str, suffix: str = "") -> str:
+    return f"targets/{target}/stages{suffix}.zip"
 
 
 def to_bytes(stages: Sequence[Stage]) -> bytes:

@@ -62,16 +62,20 @@ def write(
             "context": checkpoint.graph.context,
             "source": checkpoint.source,
             "toolchain": {"qcompile": VERSION} | toolchains(programs),
-            "targets": {
-                program.target: {"weights": program.weights_file, "recipe": recipes.get(program.weights_file)}
-                for program in programs
-            },
+            "targets": {program.target: _listed_weights(program, recipes) for program in programs},
         }
+        if (split := programs[0].split).ranks > 1:
+            manifest["split"] = split._asdict()
         return Compiled(output, report, folder.write_manifest(manifest))
 
 
+def _listed_weights(program: Program, recipes: Mapping[str, str]) -> Mapping[str, object]:
+    ranks = [{"weights": rank.weights_file, "recipe": recipes.get(rank.weights_file)} for rank in program.ranks]
+    return {"ranks": ranks} if ranks[1:] else ranks[0]
+
+
 def write_bundle(folder: Folder, name: str, programs: Sequence[Program]) -> None:
-    for file, content in _bundle.files(name, [program.target for program in programs]).items():
+    for file, content in _bundle.files(name, [program.target for program in programs], programs[0].split).items():
         folder.write(file, content)
 
 
@@ -105,12 +109,13 @@ def _weights_size(programs: Sequence[Program]) -> int:
     return sum(map(_weights_file.file_size, weights_files(programs).values()))
 
 
-def write_program(folder: Folder, program: Program, binaries: Binaries) -> Plan:
-    sources = program.lowered.sources
+def write_program(folder: Folder, program: Program, binaries: Binaries) -> list[Plan]:
     for name, content in program.kernel_files(binaries).items():
         folder.write(kernel_file(program.target, name), content)
-    plan = program.lowered.plan({source.file: binaries[source] for source in sources})
-    folder.write(plan_file(program.target), plan.to_json())
-    folder.write(_stages_file.stages_file(program.target), _stages_file.to_bytes(program.stages))
+    plans = [rank.plan(binaries) for rank in program.ranks]
+    for plan, rank in zip(plans, program.ranks, strict=True):
+        suffix = program.split.suffix(plan.rank)
+        folder.write(plan_file(program.target, suffix), plan.to_json())
+        folder.write(_stages_file.stages_file(program.target, suffix), _stages_file.to_bytes(rank.stages))
     folder.write(f"targets/{program.target}/tuning.json", records.to_text(program.tuner.used_records()))
-    return plan
+    return plans

@@ -10,10 +10,13 @@ from typing import Any, TypedDict
 
 from qrun._errors import RunError
 from qrun._plan import Plan
+from qrun._split import Split
+from qrun._version import VERSION
 
 FORMAT = 2
 MANIFEST = "manifest.json"
 MAIN = "__main__.py"
+WHEEL = f"runtime/qrun-{VERSION}-py3-none-any.whl"  # in the artifacts that carry this qrun
 REPORT = "report.json"
 SELF_TEST = "self_test.npz"
 TOKENIZER = "text/tokenizer.json"
@@ -33,8 +36,8 @@ def sealed(manifest: dict[str, Any]) -> dict[str, Any]:
     return content | {"sha256": hashlib.sha256(json.dumps(content).encode()).hexdigest()}
 
 
-def plan_file(target: str) -> str:
-    return f"targets/{target}/plan.json"
+def plan_file(target: str, suffix: str = "") -> str:
+    return f"targets/{target}/plan{suffix}.json"
 
 
 def kernel_file(target: str, file: str) -> str:
@@ -56,7 +59,7 @@ class TextSettings:
 
 @dataclass(frozen=True)
 class Image:
-    """One target's share of an artifact: all that a device loads."""
+    """What one rank of one target has of an artifact: all that a device loads."""
 
     plan: Plan
     kernels: Path  # the folder of the plan's kernel files
@@ -74,12 +77,18 @@ class Artifact:
         try:
             self.name: str = self.manifest["name"]
             self.context = int(self.manifest["context"])
-            self._weights = {target: str(entry["weights"]) for target, entry in self.manifest["targets"].items()}
+            self.split = Split(**self.manifest.get("split", {}))
+            self._weights = {
+                (target, rank): str((entry["ranks"][rank] if self.split.ranks > 1 else entry)["weights"])
+                for target, entry in self.manifest["targets"].items()
+                for rank in range(self.split.ranks)
+            }
             self._files = {name: (entry["size"], entry["sha256"]) for name, entry in self.manifest["files"].items()}
-        except (KeyError, TypeError, ValueError, AttributeError):
+        except (LookupError, TypeError, ValueError, AttributeError):
             raise self._damaged(MANIFEST, "is incomplete") from None
-        self.targets = list(self._weights)
-        needed = (REPORT, SELF_TEST, TOKENIZER, TEXT_SETTINGS, *map(plan_file, self.targets), *self._weights.values())
+        self.targets = [target for target, rank in self._weights if rank == 0]
+        plans = (plan_file(target, self.split.suffix(rank)) for target, rank in self._weights)
+        needed = (REPORT, SELF_TEST, TOKENIZER, TEXT_SETTINGS, *plans, *self._weights.values())
         if not self.targets or not self._files.keys() >= set(needed):
             raise self._damaged(MANIFEST, "is incomplete")
         if outside := [name for name in self._files if Path(name).is_absolute() or ".." in Path(name).parts]:
@@ -105,17 +114,20 @@ class Artifact:
     def text_settings(self) -> TextSettings:
         return TextSettings(**json.loads(self.read(TEXT_SETTINGS)))
 
-    def image(self, target: str) -> Image:
+    def plan(self, target: str, rank: int = 0) -> Plan:
         if target not in self.targets:
             built = " and ".join(self.targets)
             raise RunError(f"{self.path} was compiled for {built}. Compile the model again with --target {target}.")
-        plan = Plan.from_json(self.read(plan_file(target)).decode())
-        data_start, tensors = self._read_header(self._weights[target])
+        return Plan.from_json(self.read(plan_file(target, self.split.suffix(rank))).decode())
+
+    def image(self, target: str, rank: int = 0) -> Image:
+        plan, weights = self.plan(target, rank), self._weights[target, rank]
+        data_start, tensors = self._read_header(weights)
         launches = (launch for program in plan.programs.values() for launch in program)
         for argument in (argument for launch in launches for argument in launch.arguments):
             if argument.kind == "weight" and argument.name not in tensors:
-                raise self._damaged(self._weights[target], f"lacks tensor {argument.name}")
-        return Image(plan, self.path / kernel_file(target, ""), self.path / self._weights[target], data_start, tensors)
+                raise self._damaged(weights, f"lacks tensor {argument.name}")
+        return Image(plan, self.path / kernel_file(target, ""), self.path / weights, data_start, tensors)
 
     def _read_manifest(self) -> dict[str, Any]:
         compile_it = "An artifact is the folder that `qcompile MODEL` writes."

@@ -11,6 +11,7 @@ import click
 from qrun._artifact import Artifact
 from qrun._locate import is_model
 from qrun._options import flag
+from qrun._split import WHOLE, Split
 
 VALUED = (
     "target",
@@ -26,22 +27,30 @@ VALUED = (
     "tune",
     "tune_budget",
     "tuning",
+    "tp",
+    "pp",
 )
 SWITCHES = ("ptx", "trust_remote_code", "dry_run")
-_SHORT = {"output": ["-o"], "quantization": ["-q"]}
+_ALIASES = {
+    "output": ["-o"],
+    "quantization": ["-q"],
+    "tp": ["--tensor-parallel-size", "-tp"],
+    "pp": ["--pipeline-parallel-size", "-pp"],
+}
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 
 def accepted(command: _Command) -> _Command:
     for name in (*VALUED, *SWITCHES):
         kind: dict[str, Any] = {"is_flag": True} if name in SWITCHES else {"multiple": True}
-        command = click.option(flag(name), *_SHORT.get(name, []), hidden=True, **kind)(command)
+        command = click.option(flag(name), *_ALIASES.get(name, []), name, hidden=True, **kind)(command)
     return command
 
 
 def advice(given_path: str, given: Mapping[str, Any], run_words: list[str]) -> str | None:
     """The commands that do what was asked, if that includes a build flag. `run_words` are qrun's own flags."""
-    if not (used := [name for name in (*VALUED, *SWITCHES) if given[name]]):
+    used = [name for name in (*VALUED, *SWITCHES) if given[name]]
+    if set(used) <= set(Split._fields) and (not used or _is_split_so(given_path, given)):
         return None
     values: dict[str, Any] = {name: given[name] for name in used}
     model, remark = given_path, ""
@@ -59,6 +68,12 @@ def advice(given_path: str, given: Mapping[str, Any], run_words: list[str]) -> s
     commands = [["qcompile", *words], *([] if given["dry_run"] else [["qrun", values["output"][-1], *run_words]])]
     named = f"{' and '.join(map(flag, used))} {'are build flags' if used[1:] else 'is a build flag'}"
     return f"{named}. Run this{remark}:\n" + "\n".join(f"  {shlex.join(command)}" for command in commands)
+
+
+def _is_split_so(given_path: str, given: Mapping[str, Any]) -> bool:
+    """vLLM's users will repeat these flags when they serve."""
+    split = WHOLE if is_model(given_path) else Artifact(given_path).split
+    return all(value == str(count) for name, count in split._asdict().items() for value in given[name])
 
 
 def adding_target(artifact: Artifact, target: str, ptx: bool = False) -> str:

@@ -35,6 +35,7 @@ def load(
     """Load an artifact and run its self-test. The options are those of the `qrun` command.
 
     `device` is "cpu", "cuda" or "cuda:N". The default is a GPU that the artifact supports, else the CPU.
+    A split artifact starts a process for each rank, and takes a list such as "cuda:0,cuda:1".
     """
     options = Options(
         device=device,

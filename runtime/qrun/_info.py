@@ -3,6 +3,7 @@
 from typing import Any
 
 from qrun._artifact import Artifact
+from qrun._split import Split
 
 
 def gather(artifact: Artifact) -> dict[str, Any]:
@@ -29,6 +30,8 @@ def describe(facts: dict[str, Any]) -> str:
         ("Sampling", ", ".join(f"{name} {value:g}" for name, value in facts["generation"].items()) or "temperature 1"),
         ("Artifact", f"format {facts['format']}, {size(facts['bytes'])}"),
     ]
+    if "split" in facts:
+        rows.append(("Ranks", f"{Split(**facts['split']).ranks}, by {Split(**facts['split'])}; sizes are their totals"))
     for name, target in facts["targets"].items():
         rows.append((f"Target {name}", f"{_memory(target)}, {target['kernels']} kernels"))
         rows += [("", f"{choice['what']}: {choice['dtype']} ({choice['reason']})") for choice in target["dtypes"]]

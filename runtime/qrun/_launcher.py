@@ -22,8 +22,9 @@ _CHECKSUM_BYTES = 32
 class _Importer:
     """Python's own importer of zip files compiles each module twice, at every start."""
 
-    def __init__(self, wheel: zipfile.ZipFile) -> None:
+    def __init__(self, wheel: zipfile.ZipFile, folder: str) -> None:
         self._wheel, self._names = wheel, set(wheel.namelist())
+        self.artifact = os.path.abspath(folder)  # for the processes of ranks, which must find the same wheel
         usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "qcompile")
         self._cache = os.path.join(os.environ.get("QCOMPILE_CACHE") or usual, "bytecode")
 
@@ -83,7 +84,7 @@ class _Resources:
 def launch(folder: str, wheel: zipfile.ZipFile, modules: Sequence[str]) -> str | None:
     """Run the command on `folder`, or say what is missing. `modules` are those that the runtime imports."""
     sys.path[:] = [entry for entry in sys.path if entry != folder]  # its subfolders are not packages
-    sys.meta_path.insert(0, _Importer(wheel))
+    sys.meta_path.insert(0, _Importer(wheel, folder))
     # Each is imported when first needed, which for a server may be days from now.
     if missing := [name for name in modules if not _is_installed(name)]:
         return _advice(folder, missing)

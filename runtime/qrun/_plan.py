@@ -28,6 +28,11 @@ REPLAYING, REPLAY = "replaying", "replay"
 REPLAY_ROWS = 128
 
 
+# Launches that a device carries out itself, with other ranks. Their arguments are a buffer, the Count of its rows that
+# are in use, and ranks as ints: all those of a sum, which is in float32 and in place, or else the one at the other end.
+SUM, SEND, RECEIVE = COLLECTIVES = ("collective.sum", "collective.send", "collective.receive")
+
+
 def ptx_file(cubin: str) -> str:
     return cubin.removesuffix(".cubin") + ".ptx"
 

@@ -7,7 +7,7 @@ and the experts that it would have taken must be the best by those logits.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import cycle, groupby
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -162,11 +162,11 @@ class Replay:
         self._device, self._plan = device, plan
 
     def run(self, choices: Sequence[Indices], logits: Callable[[], Floats]) -> tuple[Floats, list[Seen]]:
-        """The logits with each router's choices imposed, and what each router saw."""
+        """The logits with each router's choices imposed, and what each router saw. Ranks may repeat the routers."""
         device = self._device
         # All bits set is no expert and no number, so a row that a router leaves unwritten shows.
         rows = np.full((len(choices[0]), self._plan.buffers[REPLAY].row_bytes // 4), -1, np.int32)
-        for (imposed, _, _), values in zip(self._columns(rows), choices, strict=True):
+        for (imposed, _, _), values in zip(self._columns(rows), cycle(choices), strict=False):
             imposed[:] = values
         device.write(REPLAY, rows)
         device.write(REPLAYING, np.ones(1, np.int32))

@@ -82,7 +82,10 @@ class Answers:
         return Errors.of(_deviations(_band_sums(logits, self.signs), self.sums))
 
     def router_fault(self, target: str, seen: Sequence[_routes.Seen]) -> str | None:
-        for index, (router, (choices, logits)) in enumerate(zip(self.routers, seen, strict=True)):
+        """Each rank of a group has its own copy of every router, so `seen` may have several runs of them."""
+        routers = list(enumerate(self.routers))
+        copies = max(len(seen) // max(len(routers), 1), 1)
+        for (index, router), (choices, logits) in zip(routers * copies, seen, strict=True):
             if fault := router.fault(target, choices, logits):
                 return f"at router {index}, {fault}"
         return None

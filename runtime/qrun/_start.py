@@ -7,9 +7,10 @@ from qrun._artifact import Artifact
 from qrun._errors import RunError
 from qrun._info import size
 from qrun._options import Options
+from qrun._plan import Plan
 from qrun._routes import Replay
 from qrun._runner import Runner
-from qrun._step import Limits
+from qrun._step import Device, Limits
 
 
 def start(artifact: Artifact, options: Options) -> tuple[Runner, _self_test.Result]:
@@ -19,24 +20,35 @@ def start(artifact: Artifact, options: Options) -> tuple[Runner, _self_test.Resu
             f"--max-model-len {options.max_model_len} is more than the context of {artifact.name}. "
             f"Use {artifact.context} or less."
         )
-    target, name = _devices.choose(artifact, options.device)
-    image = artifact.image(target)
-    limits = choose_limits(options, artifact.context, on_gpu=name != "cpu")
-    device = _devices.open_device(image, name, limits)
+    device, plan, limits = _open(artifact, options)
     try:
-        runner = Runner(device, image.plan, limits)
-        context = _fit_context(options.max_model_len, artifact.context, runner, on_gpu=name != "cpu")
+        runner = Runner(device, plan, limits)
+        context = _fit_context(options.max_model_len, artifact.context, runner, on_gpu=plan.target != "cpu")
         if runner.limits.sequences < limits.sequences:
             logging.getLogger("qrun").warning(
                 f"--max-num-seqs is lowered from {limits.sequences} to {runner.limits.sequences}, to leave room for "
-                f"the cache: each sequence has {size(sum(image.plan.state_bytes))} of recurrent state."
+                f"the cache: each sequence has {size(sum(plan.state_bytes))} of recurrent state."
             )
-        result = _self_test.run(artifact, target, runner.logits, Replay(device, image.plan))
+        result = _self_test.run(artifact, plan.target, runner.logits, Replay(device, plan))
         runner.context = context
     except BaseException:
         device.close()
         raise
     return runner, result
+
+
+def _open(artifact: Artifact, options: Options) -> tuple[Device, Plan, Limits]:
+    def limits_for(target: str) -> Limits:
+        return choose_limits(options, artifact.context, on_gpu=target != "cpu")
+
+    if artifact.split.ranks > 1:
+        from qrun._ranks.leader import Ranks
+
+        ranks = Ranks(artifact, options.device, limits_for)
+        return ranks, ranks.plan, ranks.limits
+    target, name = _devices.choose(artifact, options.device)
+    image, limits = artifact.image(target), limits_for(target)
+    return _devices.open_device(image, name, limits), image.plan, limits
 
 
 def choose_limits(options: Options, model_context: int, on_gpu: bool) -> Limits:

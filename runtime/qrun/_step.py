@@ -60,6 +60,7 @@ class Limits:
     threads: int | None = None  # on the CPU; None is every core that the process may use
     cache_bytes: int | None = None  # the most for the caches and seats together
     prefix_caching: bool = False  # if set, a device may have more seats than sequences, for snapshots
+    sharers: int = 1  # ranks that divide the memory between them
 
 
 class Device(Protocol):

@@ -38,7 +38,7 @@ def test_a_rescaled_model_is_the_same_function_and_fits_f16(family, factor):
             values = buffers[stage.source][:, (stage.heads + stage.kv_heads) * stage.head_size :]
             narrow.append(stage.cache_dtype == "f16" and fits(values[:, : stage.kv_heads * stage.head_size]))
 
-    got = stages.interpret(program.stages, TOKENS, watch=watch)
+    got = stages.interpret(program.ranks[0].stages, TOKENS, watch=watch)
     assert len(narrow) > 15 and all(narrow)
     assert checkpoints.relative_errors(got, reference.logits).max() < 2e-3  # kv_b_proj is rounded to f16
 

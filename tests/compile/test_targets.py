@@ -143,7 +143,7 @@ def test_targets_with_other_types_never_give_one_name_to_different_bytes(family)
     peaks = evaluate(graph, range(8)).peaks
     programs = [_program.prepare(graph, target, peaks=peaks) for target in ("sm75", "sm90")]
     assert [program.dtypes.cache for program in programs] == ["f16", "bf16"]
-    old, new = (program.lowered.weights for program in programs)
+    old, new = (program.ranks[0].lowered.weights for program in programs)
     assert len(old.keys() & new.keys()) > 10
     for name in old.keys() & new.keys():
         assert [piece().tobytes() for piece in old[name].pieces] == [piece().tobytes() for piece in new[name].pieces]

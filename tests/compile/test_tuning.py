@@ -58,7 +58,7 @@ def build(monkeypatch):
         monkeypatch.setattr(_targets, "card_present", lambda target: card and _targets.Present("cuda:0", card))
         weight = Matrix("w", rows, 4096, encoding, None)
         stages = [ProjectStage(Edge("logits", rows), Edge("normed", 4096, "f16"), weight, None, "store")]
-        return tuned(lower(Tuner("sm90", Settings(**settings)), None, stages, 0), Progress()).tuner
+        return tuned(lower(Tuner("sm90", Settings(**settings)), None, [stages], 0), Progress()).tuner
 
     return build
 

@@ -24,7 +24,7 @@ def graphs():
 
 @pytest.fixture(scope="module")
 def stages(graphs):
-    return {name: prepare(graph, "cpu").stages for name, graph in graphs.items()}
+    return {name: prepare(graph, "cpu").ranks[0].stages for name, graph in graphs.items()}
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ VOCABULARIES = (7, 4999)
 @pytest.fixture(scope="module")
 def rig(make_rig):
     norms = [rowwise.norm(width, "f16") for width in WIDTHS]
-    permutes = [rowwise.permute(321, decode)[0] for decode in (False, True)]
+    permutes = [rowwise.permute(321, decode, 321)[0] for decode in (False, True)]
     others = [rowwise.cap(4999)[0], rowwise.embed(F16, 200, 2.5), *map(rowwise.norm_add, WIDTHS[1:])]
     return make_rig([*others, *norms, *permutes, rowwise.gate(321, "bf16", "silu"), *map(rowwise.sample, VOCABULARIES)])
 
@@ -65,7 +65,7 @@ def test_permute(rig, decode):
     order = np.random.default_rng(0).permutation(321).astype(np.int32)
     source = padded(np.arange(1, 643).reshape(2, 321)).astype(np.uint16)
     output = np.zeros_like(source)
-    kernel, blocks = rowwise.permute(321, decode)
+    kernel, blocks = rowwise.permute(321, decode, 321)
     rig.launch(kernel, [2, blocks], order, source, output, 0)
     assert np.array_equal(output, padded(source[:, order]))
 

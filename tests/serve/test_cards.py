@@ -29,7 +29,7 @@ def choose(monkeypatch, targets, gpus, device=None, ptx=False):
     artifact = SimpleNamespace(
         path=Path("my model"),
         targets=targets.split(","),
-        image=lambda target: SimpleNamespace(plan=plan_for(target, ptx)),
+        plan=lambda target: plan_for(target, ptx),
         manifest={"source": {"repository": "org/name", "revision": "abc", "flags": {"quantize": "int8"}}},
     )
     return _devices.choose(artifact, device)

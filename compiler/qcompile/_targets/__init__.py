@@ -75,6 +75,14 @@ def lower(stages: Sequence[Stage], target: str, choose: Choose | None = None) ->
     return cuda.lower(stages, target=target, choose=choose)
 
 
+def lower_ranks(ranks: Sequence[Sequence[Stage]], target: str, choose: Choose) -> list[Lowered]:
+    if target == "cpu":
+        from qcompile._targets import cpu
+
+        return cpu.lower_ranks(ranks, choose=choose)
+    return [lower(stages, target, choose) for stages in ranks]
+
+
 def toolchain(target: str) -> str:
     """The one that builds its tunable kernels."""
     return "zig" if target == "cpu" else "nvrtc"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
-from qcompile._stages import ExpertsStage, Stage
+from qcompile._stages import CollectiveStage, Edge, ExpertsStage, Stage
 from qcompile._targets.lowered import Weights
 from qcompile_kernels.tuning import Card, Problem
 from qrun._plan import Argument, Buffer, CacheGroup, Condition, Count, Launch, Router
@@ -48,6 +48,16 @@ class Draft:
         dtypes = "+".join(sorted({dtype, *group.dtype.split("+")} - {""}))
         self.caches[name] = group._replace(page_bytes=(*group.page_bytes, page_bytes), dtype=dtypes)
         return Argument("cache", name, len(group.page_bytes))
+
+
+def collective(stage: CollectiveStage, buffer: Argument, *when: Condition) -> Launch:
+    ranks = (Argument("int", value=rank) for rank in stage.ranks)
+    return Launch(f"collective.{stage.kind}", (buffer, Argument("count", stage.output.rows), *ranks), (), when)
+
+
+def logits_of(stages: Sequence[Stage]) -> Edge | None:
+    """Of all the ranks, one has them."""
+    return next((stage.output for stage in stages if stage.output.role == "logits"), None)
 
 
 def ranges(of: Count, choices: Sequence[tuple[int, _Choice]]) -> list[tuple[Condition, _Choice]]:

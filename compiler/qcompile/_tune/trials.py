@@ -1,13 +1,13 @@
 """A stage's stand-in for timing: the same shapes with random weights, repeated until they outgrow the caches."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from qcompile._matrix import Matrix
-from qcompile._stages import AttendStage, Edge, ExpertsStage, NormStage, ProjectStage, Scaling, Stage
+from qcompile._stages import AttendStage, Edge, ExpertsStage, NormStage, ProjectStage, Scaling, Stage, matrices_in
 from qcompile_kernels.encoding import E4M3, E8M0, STORAGE, Array, Block, Encoding, Scale
 
 SOURCE, LOGITS, RESULT = "trial_source", "trial_logits", "trial_result"  # the roles of edges
@@ -28,7 +28,7 @@ def weight_bytes(stage: Stage) -> int:
     """Roughly. Attention's are those of its cache."""
     if isinstance(stage, AttendStage):
         return 4 * stage.kv_heads * stage.head_size * _CONTEXTS[0]
-    return sum(matrix.rows * matrix.columns * matrix.encoding.bits // 8 for matrix in _matrices(stage))
+    return sum(matrix.code_bytes for matrix in matrices_in(stage))
 
 
 def matters(stage: Stage) -> bool:
@@ -66,12 +66,6 @@ def _head(source: Edge) -> Stage:
 
 def _copies(size: int) -> int:
     return min(-(-_BEYOND_CACHES // max(size, 1)), _MOST_COPIES)
-
-
-def _matrices(stage: Stage) -> Iterable[Matrix]:
-    if isinstance(stage, ExpertsStage):
-        return (bank.weight for bank in stage.first + stage.down)
-    return [stage.weight] if isinstance(stage, ProjectStage) else []
 
 
 def _random(matrix: Matrix, name: str = "") -> Matrix:

@@ -8,10 +8,11 @@ from qcompile_kernels.cuda.layout import Layout, pitch
 from qcompile_kernels.encoding import Encoding, Float
 
 
-def embed(encoding: Encoding, width: int, scale: float = 1.0) -> Unbuilt:
+def embed(encoding: Encoding, width: int, scale: float = 1.0, partial: bool = False) -> Unbuilt:
+    """A `partial` table has only some of the tokens."""
     threads = block_threads(pitch(width) // 16, 256)
     codec = {"encoding": encoding, "layout": Layout(encoding), "operand": "f16"}
-    return from_template("embed", "embed", threads, 0, width=width, scale=float(scale), **codec)
+    return from_template("embed", "embed", threads, 0, width=width, scale=float(scale), partial=partial, **codec)
 
 
 @cache
@@ -27,11 +28,15 @@ def norm_add(width: int) -> Unbuilt:
 
 
 @cache
-def permute(width: int, decode: bool) -> tuple[Unbuilt, int]:
-    """With the blocks for each row. Few rows are spread over the GPU; with many, a row stays in one L1 cache."""
+def permute(width: int, decode: bool, source_width: int) -> tuple[Unbuilt, int]:
+    """With the blocks for each row. Few rows are spread over the GPU; with many, a row stays in one L1 cache.
+
+    A narrower source needs an order with entries of -1.
+    """
+    sizes = {"width": width, "pitch": pitch(width), "source_pitch": pitch(source_width) if source_width != width else 0}
     threads = 256 if decode else block_threads(pitch(width) // 8, 1024)
     turns = 1 if decode else -(-width // threads)
-    kernel = from_template("permute", "permute", threads, width=width, pitch=pitch(width), turns=turns)
+    kernel = from_template("permute", "permute", threads, 0, turns=turns, **sizes)
     return kernel, -(-width // (threads * turns))
 
 
@@ -39,6 +44,14 @@ def permute(width: int, decode: bool) -> tuple[Unbuilt, int]:
 def gate(width: int, dtype: Float, activation: Activation, gain: float = 1.0) -> Unbuilt:
     pitches = {"source_pitch": pitch(2 * width), "output_pitch": pitch(width)}
     return from_template("gate", "gate", 256, 0, width=width, dtype=dtype, activation=activation, gain=gain, **pitches)
+
+
+@cache
+def copy(width: int, output_width: int) -> tuple[Unbuilt, int]:
+    """With the blocks for each row."""
+    threads = block_threads(width, 512)
+    pitches = {"source_pitch": pitch(width), "output_pitch": pitch(output_width)}
+    return from_template("copy", "copy_columns", threads, width=width, **pitches), -(-width // threads)
 
 
 def cap(vocabulary: int) -> tuple[Unbuilt, int]:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import logging
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from qrun._errors import RunError
 
 if TYPE_CHECKING:
     from qrun._artifact import Artifact, Image
+    from qrun._devices.nccl import Nccl
+    from qrun._ranks.links import Links
     from qrun._step import Device, Limits
 
 
@@ -39,15 +41,16 @@ def choose(artifact: Artifact, device: str | None) -> tuple[str, str]:
     return gpu_targets[0], f"cuda:{index or 0}"  # opening it says why there is no such GPU
 
 
-def open_device(image: Image, name: str, limits: Limits) -> Device:
+def open_device(image: Image, name: str, limits: Limits, peers: Links | Nccl | None = None) -> Device:
+    """`peers` are a rank's way to the others."""
     if name == "cpu":
         from qrun._devices.cpu import CpuDevice
 
-        return CpuDevice(image, limits)
+        return CpuDevice(image, limits, links=cast("Links | None", peers))
 
     from qrun._devices.cuda import CudaDevice
 
-    return CudaDevice(image, limits, index=gpu_index(name) or 0)
+    return CudaDevice(image, limits, index=gpu_index(name) or 0, peers=peers)
 
 
 def gpu_index(device: str | None) -> int | None:
@@ -56,5 +59,8 @@ def gpu_index(device: str | None) -> int | None:
     if match := re.fullmatch(r"cuda:([0-9]{1,4})", str(device)):
         return int(match[1])
     if "," in str(device):
-        raise RunError(f"Device {device!r} names several devices, but an artifact runs on one. Choose one of them.")
+        raise RunError(
+            f"Device {device!r} names several devices, but this model is not split. Choose one of them, "
+            f"or compile it with --tp {str(device).count(',') + 1}."
+        )
     raise RunError(f"Unknown device {device!r}. Use cpu, cuda or cuda:N.")

@@ -7,7 +7,10 @@ import platform
 import threading
 import weakref
 from collections import deque
+from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import groupby
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,9 +22,12 @@ from qrun._devices.cpu_host import available_memory, usable_cores
 from qrun._devices.cpu_pool import Pool, Program, instruction_sets, open_library, reserve
 from qrun._errors import RunError
 from qrun._pages import divide_memory
-from qrun._plan import Argument, Plan
+from qrun._plan import COLLECTIVES, Argument, Launch, Plan
 from qrun._request import Logprobs
 from qrun._step import SAMPLING, Indices, Limits, Step
+
+if TYPE_CHECKING:
+    from qrun._ranks.links import Links
 
 MOST_THREADS = 1024
 CACHE_SHARE = 0.8  # of the memory that the weights leave
@@ -30,9 +36,12 @@ CACHE_SHARE = 0.8  # of the memory that the weights leave
 class CpuDevice:
     overlaps = False
 
-    def __init__(self, image: Image, limits: Limits, instructions: str | None = None) -> None:
+    def __init__(
+        self, image: Image, limits: Limits, instructions: str | None = None, links: "Links | None" = None
+    ) -> None:
         """`instructions` names an instruction set; the default is the best that this processor has."""
         plan = self._plan = image.plan
+        self._links = links
         threads = usable_cores() if limits.threads is None else limits.threads
         if not 1 <= threads <= MOST_THREADS:
             raise RunError(f"--threads must be from 1 to {MOST_THREADS}, not {threads}.")
@@ -49,7 +58,7 @@ class CpuDevice:
 
         self._weights: _Weights | None = _Weights(image)
         weights = self._weights.memory
-        available = available_memory()
+        available = available_memory() // limits.sharers
         # Weights that crowd memory can be read again from their file, so the cache always gets a part.
         room = int(CACHE_SHARE * max(available - weights.size, available // 8))
         self._shares = shares = divide_memory(plan, limits, room)
@@ -87,7 +96,13 @@ class CpuDevice:
                     return (self._inputs | {"choices": self._choices})[argument.name].ctypes.data
             raise RunError(f"This qrun cannot pass a {argument.kind} on the CPU. Upgrade it.")
 
-        self._programs = {name: Program(each, kernel, address, threads) for name, each in plan.programs.items()}
+        def parts(launches: Sequence[Launch]) -> Iterator[Program | Launch]:
+            """One native call runs all that lies between two collectives."""
+            for collective, run in groupby(launches, lambda launch: launch.kernel in COLLECTIVES):
+                alike = list(run)
+                yield from alike if collective else [Program(alike, kernel, address, threads)]
+
+        self._programs = {name: list(parts(launches)) for name, launches in plan.programs.items()}
         self.use("text")
         self._caches, self._states = caches, states
         self._latest = self._buffers["sampled"].view(np.int32)
@@ -107,11 +122,16 @@ class CpuDevice:
                 values = getattr(step, name)
                 array[: len(values)] = values
             outputs = len(step.output_rows)
-            adjusted, scored = self._place(step.choices, outputs) if step.choices else (0, 0)
+            choices = step.choices if "logits" in self._buffers else None
+            adjusted, scored = self._place(choices, outputs) if choices else (0, 0)
             if len(step.seat_copies):
                 self._copy_seats(step.seat_copies)
-            self._program.set_counts(len(step.tokens), outputs, len(step.starts) - 1, adjusted, scored)
-            self._pool.run(self._program)
+            for part in self._parts:
+                if isinstance(part, Program):
+                    part.set_counts(len(step.tokens), outputs, len(step.starts) - 1, adjusted, scored)
+                    self._pool.run(part)
+                else:
+                    self._exchange(part, {"tokens": len(step.tokens), "outputs": outputs})
             logprobs = read_scores(np.frombuffer(self._buffers["scores"], SCORES, scored)) if scored else []
             self._results.append((self._latest[:outputs].copy(), logprobs))
 
@@ -134,7 +154,7 @@ class CpuDevice:
         return self._buffers[buffer][: 4 * count].view(np.int32).copy()
 
     def use(self, program: str) -> None:
-        self._program = self._programs[program]
+        self._parts = self._programs[program]
 
     def close(self) -> None:
         with self._running:
@@ -143,6 +163,12 @@ class CpuDevice:
             self._caches.clear()
             self._states.clear()
             self._buffers.clear()
+
+    def _exchange(self, launch: Launch, counts: dict[str, int]) -> None:
+        assert self._links
+        buffer, rows, *ranks = launch.arguments
+        data = self._buffers[buffer.name][: counts[rows.name] * self._plan.buffers[buffer.name].row_bytes]
+        self._links.run(launch.kernel, data, [int(rank.value) for rank in ranks])
 
     def _place(self, choices: Choices, outputs: int) -> tuple[int, int]:
         """Put a step's Choices where the kernels look, and return their counts."""
@@ -164,7 +190,7 @@ class CpuDevice:
             if (size := len(getattr(step, name))) > len(array):
                 raise RunError(f"A step has {size} {name}, and the device has room for {len(array)}.")
         check_indices(step, self._plan, self._shares)
-        if step.choices:
+        if step.choices and "logits" in self._buffers:
             check_choices(step.choices, len(step.output_rows), len(self._choices), self._plan.vocabulary)
 
 

@@ -3,7 +3,7 @@
 import itertools
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,12 +12,17 @@ from qrun._artifact import Image
 from qrun._choices import CHOICE, SCORES, read_scores
 from qrun._devices import cuda_match, cuda_spans
 from qrun._devices.cuda_choices import Staging
+from qrun._devices.cuda_collectives import Collectives
 from qrun._devices.cuda_driver import Bytes, Driver, Handle
 from qrun._devices.cuda_memory import Memory
 from qrun._devices.cuda_program import Program
 from qrun._plan import Plan
 from qrun._request import Logprobs
 from qrun._step import Indices, Limits, Step
+
+if TYPE_CHECKING:
+    from qrun._devices.nccl import Nccl
+    from qrun._ranks.links import Links
 
 
 @dataclass
@@ -36,17 +41,19 @@ class _Flight:
 class CudaDevice:
     overlaps = True
 
-    def __init__(self, image: Image, limits: Limits, index: int = 0) -> None:
+    def __init__(self, image: Image, limits: Limits, index: int = 0, peers: "Links | Nccl | None" = None) -> None:
         self._plan = plan = image.plan
         self._driver = driver = Driver(index)
         self.description = f"cuda:{index} ({driver.name})"
         try:
             image = cuda_match.image_for(driver, image)
             self._memory = Memory(driver, image, limits)
-            self._program = Program(driver, image, self._memory)
+            self._program = Program(driver, image, self._memory, Collectives(driver, peers) if peers else None)
             self.pages, self.window_pages, self.seats = self._memory.shares
             self._extras = sorted(plan.inputs() & {"window_slots", "seats", "starts", "long_ropes"})
-            input_bytes = _input_bytes(plan, limits)
+            self._samples = "logits" in plan.buffers
+            self._has_spans = bool(plan.state_bytes or peers)  # another rank may have the state
+            input_bytes = _input_bytes(plan, limits, self._has_spans)
             self._inputs = driver.allocate(input_bytes)
             self._idle = deque(
                 _Flight(
@@ -68,13 +75,14 @@ class CudaDevice:
         short_rows, tiles = _divide_attention(step, self._plan)
         flight.outputs = len(step.output_rows)
         choices = step.choices
-        adjusted, flight.scored = choices.counts(flight.outputs) if choices else (0, 0)
+        adjusted, scored = choices.counts(flight.outputs) if choices else (0, 0)
+        flight.scored = scored * self._samples
         counts = {
             "tokens": len(step.tokens),
             "outputs": flight.outputs,
             "sequences": len(step.starts) - 1,
             "adjusted": adjusted,
-            "scored": flight.scored,
+            "scored": scored,
             "short_tokens": len(short_rows),
             "tiles": len(tiles),
             "processors": driver.processors,
@@ -95,7 +103,7 @@ class CudaDevice:
             arrays["choices"] = np.frombuffer(choices.records, np.uint8)
         for name in self._extras:
             arrays[name] = getattr(step, name)
-        if self._plan.state_bytes:
+        if self._has_spans:
             for name, spans in cuda_spans.divide(step, self._plan).items():
                 arrays[name], counts[name] = spans, len(spans)
         if "window" in self._plan.caches:  # both groups' tables share one array, and so one address
@@ -117,7 +125,7 @@ class CudaDevice:
             self._copy_seats(step.seat_copies)
         driver.upload(self._inputs, flight.inputs[:used])
         self._program.run(counts, addresses)
-        if flight.outputs:
+        if flight.outputs and self._samples:
             driver.download(flight.sampled[: flight.outputs], self._memory.buffers["sampled"])
         if flight.scored:
             driver.download(flight.scores[: flight.scored], self._memory.buffers["scores"])
@@ -172,11 +180,11 @@ class CudaDevice:
                     self._driver.copy(state + target * size, state + source * size, size)
 
 
-def _input_bytes(plan: Plan, limits: Limits) -> int:
+def _input_bytes(plan: Plan, limits: Limits, has_spans: bool) -> int:
     """Room for the largest step. Each array may need 16 bytes more for alignment."""
     sequences = min(limits.sequences, limits.tokens)
     tables = sum(sequences * -(-limits.context // group.page_tokens) for group in plan.caches.values())
-    spans = 4 * (2 * sequences + limits.tokens) if plan.state_bytes else 0
+    spans = 4 * (2 * sequences + limits.tokens) if has_spans else 0
     words = 11 * limits.tokens + 5 * limits.outputs + 2 * sequences + spans + tables
     return 4 * words + CHOICE.itemsize * limits.outputs + 512
 

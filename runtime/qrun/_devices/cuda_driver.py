@@ -91,6 +91,10 @@ class Driver:
         self.enter()
         self._stream = self._create("cuStreamCreate", "cuStreamDestroy", 1)
 
+    @property
+    def stream(self) -> int:
+        return int(self._stream)
+
     def enter(self) -> None:
         """Make this GPU the calling thread's."""
         self._call("cuCtxSetCurrent", self._context)

@@ -17,7 +17,7 @@ def best(artifact: Artifact, targets: Sequence[str], present: Mapping[int, int])
     """A target and its device. `present` has capabilities by index. Cubins come before PTX, then the first GPU."""
     if (exact := f"sm{present[min(present)]}") in targets:  # no plan need be read
         return exact, f"cuda:{min(present)}"
-    plans = {target: artifact.image(target).plan for target in targets}
+    plans = {target: artifact.plan(target) for target in targets}
     ranked = [
         (capability not in plan.capabilities, gpu, -plan.capabilities[0], target)
         for target, plan in plans.items()
@@ -25,6 +25,21 @@ def best(artifact: Artifact, targets: Sequence[str], present: Mapping[int, int])
         if _runs(plan, capability)
     ]
     return (min(ranked)[3], f"cuda:{min(ranked)[1]}") if ranked else None
+
+
+def common(
+    artifact: Artifact, targets: Sequence[str], present: Mapping[int, int], count: int
+) -> tuple[str, list[int]] | None:
+    """A target, and `count` GPUs that all run it. As in `best`, cubins come first, and then the newest target."""
+    ranked = []
+    for target in targets:
+        plan = artifact.plan(target)
+        able = sorted((each not in plan.capabilities, gpu) for gpu, each in present.items() if _runs(plan, each))[
+            :count
+        ]
+        if len(able) == count:
+            ranked.append((sum(ptx for ptx, _ in able), -plan.capabilities[0], target, sorted(gpu for _, gpu in able)))
+    return min(ranked)[2:] if ranked else None
 
 
 def target_for(capability: int) -> tuple[str, bool]:

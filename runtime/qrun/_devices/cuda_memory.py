@@ -30,14 +30,15 @@ class Memory:
         if driver.integrated:
             # The driver takes cached files for used memory, and our own weights are such a file.
             free = max(cpu_host.available_memory() - _HOST_BYTES, 0)
-        allowed = min(int(total * limits.memory_fraction), free - _RESERVE_BYTES)
+        allowed = min(int(total * limits.memory_fraction), free - _RESERVE_BYTES) // limits.sharers
         self.shares = shares = divide_memory(plan, limits, allowed - fixed_bytes)
         if min(map(shares.of, plan.caches)) < 1:
             needed = fixed_bytes + sum(plan.state_bytes)
             raise RunError(
                 f"The model needs {needed / 2**30:.1f} GiB before any cache, but {driver.name} has "
                 f"{free / 2**30:.1f} GiB free and --gpu-memory-utilization allows "
-                f"{total * limits.memory_fraction / 2**30:.1f}. Free some memory, raise that, or use a smaller model."
+                f"{total * limits.memory_fraction / limits.sharers / 2**30:.1f}. Free some memory, raise that, or use "
+                "a smaller model. `qcompile MODEL --dry-run` says how to split it among more GPUs."
             )
 
         base = driver.allocate(weight_bytes)

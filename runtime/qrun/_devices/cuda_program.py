@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from qrun._artifact import Image
+from qrun._devices.cuda_collectives import Collectives, Transfer
 from qrun._devices.cuda_driver import Driver, Handle
 from qrun._devices.cuda_memory import Memory
-from qrun._plan import Argument, Extent, Launch
+from qrun._plan import COLLECTIVES, Argument, Extent, Launch
 
 _GRAPHS_KEPT = 256
 Counts = Mapping[str, int]
@@ -25,7 +26,10 @@ def _load(driver: Driver, image: Image) -> dict[str, Handle]:
 
 
 class Program:
-    def __init__(self, driver: Driver, image: Image, memory: Memory, overlap: bool = True) -> None:
+    def __init__(
+        self, driver: Driver, image: Image, memory: Memory, collectives: Collectives | None = None, overlap: bool = True
+    ) -> None:
+        self._collectives = collectives
         self._driver, self._plan, self._memory, self._overlap = driver, image.plan, memory, overlap
         self._functions = _load(driver, image)
         # Each distinct argument has one cell, which all its launches point to. A step rewrites only its own.
@@ -43,7 +47,11 @@ class Program:
         """Queue a step. Equal counts must come with equal input addresses.
 
         A graph costs more to build than a step costs to launch, so a shape gets one when it comes a second time.
+        NCCL needs all the ranks to do so in the same step, so they must all have the same counts.
         """
+        if self._collectives and not self._collectives.in_graphs:
+            self._launch_all(counts, inputs)
+            return
         shape = tuple(counts.values())
         if shape not in self._graphs:
             self._graphs[shape] = None
@@ -67,14 +75,34 @@ class Program:
         for name, address in inputs.items():
             struct.pack_into("<Q", self._cell(Argument("input", name)), 0, address)
         configs: dict[tuple[str, tuple[Extent, ...], bool], Handle] = {}
-        for index, (launch, parameters) in enumerate(self._choose(counts)):
+        after_kernel, transfers = False, list[Transfer]()
+        for launch, parameters in self._choose(counts):
+            if launch.kernel in COLLECTIVES:
+                after_kernel = False
+                transfers.append(self._transfer(launch, counts))
+                continue
+            if transfers:
+                self._flush(transfers)
             kernel = self._plan.kernels[launch.kernel]
             # Kernels read the step's inputs before they wait, so the first must follow the upload in full.
-            key = launch.kernel, launch.grid, self._overlap and kernel.overlaps and index > 0
+            key = launch.kernel, launch.grid, self._overlap and kernel.overlaps and after_kernel
             if key not in configs:
                 grid = [size * (-(-counts[by] // per) if by else 1) + plus for size, by, per, plus in launch.grid]
                 configs[key] = self._driver.configure(kernel, [*grid, 1, 1, 1][:3], key[2])
             self._driver.launch(self._functions[launch.kernel], configs[key], ctypes.addressof(parameters))
+            after_kernel = True
+        if transfers:
+            self._flush(transfers)
+
+    def _transfer(self, launch: Launch, counts: Counts) -> Transfer:
+        buffer, rows, *ranks = launch.arguments
+        size = counts[rows.name] * self._plan.buffers[buffer.name].row_bytes
+        return Transfer(launch.kernel, self._memory.buffers[buffer.name], size, [int(rank.value) for rank in ranks])
+
+    def _flush(self, transfers: list[Transfer]) -> None:
+        assert self._collectives
+        self._collectives.run(transfers)
+        transfers.clear()
 
     def _choose(self, counts: Counts) -> list[tuple[Launch, ctypes.Array[ctypes.c_void_p]]]:
         holds = tuple(low <= counts[of] and (high is None or counts[of] <= high) for of, low, high in self._conditions)

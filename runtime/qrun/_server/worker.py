@@ -20,6 +20,7 @@ from qrun._server.wire import READ_SIZE, Failed, Inbox, Ready, frame
 
 if TYPE_CHECKING:
     from qrun._guides import GuideMaker
+    from qrun._ranks.team import Team
     from qrun._runner import Runner
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -107,6 +108,9 @@ def run(runner: Runner, guides: GuideMaker, connection: socket.socket) -> None:
     buffer = memoryview(bytearray(READ_SIZE))  # recv would allocate and shrink one each time, fragmenting the heap
     incoming = select.poll()
     incoming.register(connection, select.POLLIN)
+    team: Team | None = getattr(runner.device, "team", None)
+    for descriptor in team.ranks if team else ():  # a rank may die while there is no step to notice it
+        incoming.register(descriptor, select.POLLRDHUP)
     while True:
         if guides:
             desk.add_guided()
@@ -121,6 +125,8 @@ def run(runner: Runner, guides: GuideMaker, connection: socket.socket) -> None:
             if report := desk.report(runner.advance()):
                 connection.sendall(report)
             continue
+        if team:
+            team.check()
         if not (received := connection.recv_into(buffer)):
             runner.drop_all()
             return

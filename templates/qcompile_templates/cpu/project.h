@@ -18,9 +18,17 @@ typedef struct {
     float *output;
     const u8 *weight;
     const int32_t *tokens;
-    i64 count, width, pitch, panel_bytes;
+    i64 count, width, pitch, panel_bytes, first, rows;
     double scale;
 } Embed;
+
+// A token's row in the table. If another rank has it, this is negative and the output is zeros.
+INLINE int table_row(const Embed *a, i64 row) {
+    i64 token = a->tokens[row] - a->first;
+    if (token >= 0 && token < a->rows) return token;
+    for (i64 i = 0; i < a->width; i += LANES) store(a->output + row * a->pitch + i, 0.0f);
+    return -1;
+}
 
 // Multiplies one panel by some rows of the source, from `first` on. Rows past the last repeat it.
 // The tile of one row takes `abreast` panels, `apart` bytes from each other, and gives a row of sums for each.

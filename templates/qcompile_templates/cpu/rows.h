@@ -75,15 +75,31 @@ typedef struct {
     float *output;
     const float *source;
     const int32_t *order;
-    i64 count, width, pitch;
+    i64 count, width, pitch, source_pitch;
 } Permute;
 
 KERNEL permute(const Permute *a, i64 task) {
     const int32_t *order = a->order;
     EACH_ROW(row, task, a->count) {
-        const float *from = a->source + row * a->pitch;
+        const float *from = a->source + row * a->source_pitch;
         float *to = a->output + row * a->pitch;
-        for (i64 i = 0, width = a->width; i < width; i++) to[i] = from[order[i]];
+        for (i64 i = 0, width = a->width; i < width; i++) to[i] = order[i] < 0 ? 0 : from[order[i]];
+    }
+}
+#endif
+
+#ifdef USES_copy_columns
+typedef struct {
+    float *output;
+    const float *source;  // null for zeros
+    i64 count, width, output_pitch, source_pitch;
+} CopyColumns;
+
+KERNEL copy_columns(const CopyColumns *a, i64 task) {
+    EACH_ROW(row, task, a->count) for (i64 i = 0; i < a->width; i += LANES) {
+        vf values = 0;
+        if (a->source) values = load(a->source + row * a->source_pitch + i);
+        store_within(a->output + row * a->output_pitch + i, values, a->width - i);
     }
 }
 #endif

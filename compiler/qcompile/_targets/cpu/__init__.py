@@ -9,10 +9,10 @@ from qcompile._errors import CompileError
 from qcompile._stages import Stage
 from qcompile._targets.cpu import attention, delta, experts, latent, projection, rowwise, sampling
 from qcompile._targets.cpu.program import Program
-from qcompile._targets.draft import Choose, first_guess, replay_pitch
+from qcompile._targets.draft import Choose, collective, first_guess, logits_of, replay_pitch
 from qcompile._targets.lowered import Lowered
 from qcompile_kernels.cpu.layout import NAME
-from qcompile_kernels.cpu.library import MACHINES
+from qcompile_kernels.cpu.library import MACHINES, Library
 from qcompile_kernels.cpu.schedule import ANY_CPU
 from qcompile_kernels.tuning import Card
 from qrun._devices.cpu_host import processor_flags, usable_cores
@@ -27,16 +27,32 @@ def usual_card() -> Card:
 
 def lower(stages: Sequence[Stage], machine: str | None = None, choose: Choose | None = None) -> Lowered:
     """`machine` is the one architecture to build for; the default is all of them."""
+    return lower_ranks([stages], machine, choose)[0]
+
+
+def lower_ranks(
+    ranks: Sequence[Sequence[Stage]], machine: str | None = None, choose: Choose | None = None
+) -> list[Lowered]:
+    """All the ranks share one set of libraries."""
     if machine and machine not in MACHINES:
         raise CompileError(f"The cpu target needs Linux on {' or '.join(MACHINES)}, not on {machine}.")
-    program = Program([machine] if machine else list(MACHINES), choose or first_guess(ANY_CPU))
+    library, machines = Library(_stages.GATE_RUN), [machine] if machine else list(MACHINES)
+    programs = [_fill(Program(machines, choose or first_guess(ANY_CPU), library), stages) for stages in ranks]
+    sources = [source for each in programs[0].prefixes.items() for source in library.sources(*each)]
+    return [Lowered(NAME, program.weights.packed, sources, program.plan, _notes(program)) for program in programs]
+
+
+def _fill(program: Program, stages: Sequence[Stage]) -> Program:
     program.replay_pitch = replay_pitch(stages)
-    for stage in stages:
+    for stage in (stage for stage in stages if stage.output != _stages.SAMPLED):
         _add(program, stage)
         program.forget_rounding(stage.output)
-    sampling.sample(program, next(stage.output for stage in reversed(stages) if stage.output.role == "logits"))
-    sources = [source for each in program.prefixes.items() for source in program.library.sources(*each)]
-    return Lowered(NAME, program.weights.packed, sources, program.plan, _notes(program))
+    program.edge(_stages.SAMPLED)  # a device looks for it on every rank
+    if logits := logits_of(stages):
+        sampling.sample(program, logits)
+    for stage in (stage for stage in stages if stage.output == _stages.SAMPLED):
+        _add(program, stage)
+    return program
 
 
 def _add(program: Program, stage: Stage) -> None:
@@ -63,6 +79,10 @@ def _add(program: Program, stage: Stage) -> None:
             delta.recur(program, stage)
         case _stages.ExpertsStage():
             experts.mix(program, stage)
+        case _stages.CopyStage():
+            rowwise.copy(program, stage)
+        case _stages.CollectiveStage():
+            program.launches.append(collective(stage, program.edge(stage.output)))
         case _:
             assert_never(stage)
 

@@ -6,23 +6,23 @@ import numpy as np
 
 from qcompile._graph import Vector
 from qcompile._matrix import Matrix
-from qcompile._stages import GATE_RUN, Edge
+from qcompile._stages import GATE_RUN, SAMPLED, Edge
 from qcompile._targets.draft import NULL, Choose, Draft
 from qcompile_kernels.activation import Activation
 from qcompile_kernels.cpu.attention import PAGE_TOKENS
 from qcompile_kernels.cpu.layout import PANEL, Layout, round_up
 from qcompile_kernels.cpu.library import MACHINES, POOL_FILE, ROW_RUN, Library, activation_terms, prefixes
 from qcompile_kernels.source import Binary
-from qrun._plan import Argument, Buffer, Extent, Kernel, Launch, Plan
+from qrun._plan import COLLECTIVES, Argument, Buffer, Extent, Kernel, Launch, Plan
 
 Parameter = Argument | int | float
 
 
 class Program(Draft):
-    def __init__(self, machines: Sequence[str], choose: Choose) -> None:
+    def __init__(self, machines: Sequence[str], choose: Choose, library: Library | None = None) -> None:
         self.prefixes = prefixes(machines)
         super().__init__(PAGE_TOKENS, choose)
-        self.library = Library(GATE_RUN)
+        self.library = library or Library(GATE_RUN)
         self.roundings: dict[Edge, tuple[int, int]] = {}  # the block and middle of an edge's fresh int8 copy
         self.rounded_blocks: set[int] = set()
         self.unrounded: set[str] = set()  # the kinds of quantized weights that have no integer dot product
@@ -32,7 +32,7 @@ class Program(Draft):
         kernels = {}
         for machine, prefix in self.prefixes.items():
             kernels[f"{prefix}pool"] = Kernel(prefix + POOL_FILE, "pool_run")
-            for name in sorted({launch.kernel for launch in self.launches}):
+            for name in sorted({launch.kernel for launch in self.launches} - set(COLLECTIVES)):
                 for each in MACHINES[machine]:
                     kernels[f"{name}@{prefix}{each.name}"] = Kernel(prefix + each.file, name)
         return Plan(
@@ -57,6 +57,8 @@ class Program(Draft):
 
     def edge(self, edge: Edge, column: int = 0) -> Argument:
         assert edge.dtype == "f32"
+        if edge == SAMPLED:
+            return self.buffer("sampled", Buffer(4, "outputs"))
         name = "logits" if edge.role == "logits" else f"{edge.role}.{edge.width}.{edge.rows}"
         return self.buffer(name, Buffer(4 * pitch(edge.width), edge.rows))._replace(value=4 * column)
 

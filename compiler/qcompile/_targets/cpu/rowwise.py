@@ -1,7 +1,7 @@
 """The stages that work on one row at a time."""
 
 from qcompile._errors import CompileError
-from qcompile._stages import CapStage, EmbedStage, GateStage, NormAddStage, NormStage, PermuteStage
+from qcompile._stages import CapStage, CopyStage, EmbedStage, GateStage, NormAddStage, NormStage, PermuteStage
 from qcompile._targets.cpu.program import Program, count, pitch, row_runs
 from qcompile._targets.draft import NULL, step_input
 from qcompile_kernels.cpu.layout import Layout
@@ -16,7 +16,8 @@ def embed(program: Program, stage: EmbedStage) -> None:
         program.library.embed(layout),
         [row_runs(output)],
         *(program.edge(output), program.matrix(table), step_input("tokens")),
-        *(count(output), table.columns, pitch(output.width), layout.panel_bytes(table.columns), float(stage.scale)),
+        *(count(output), table.columns, pitch(output.width), layout.panel_bytes(table.columns)),
+        *(stage.first or 0, table.rows, float(stage.scale)),
     )
 
 
@@ -57,6 +58,7 @@ def permute(program: Program, stage: PermuteStage) -> None:
         program.library.use("permute"),
         [row_runs(output)],
         *(program.edge(output), program.edge(stage.source), order, count(output), output.width, pitch(output.width)),
+        pitch(stage.source.width),
     )
 
 
@@ -67,4 +69,14 @@ def gate(program: Program, stage: GateStage) -> None:
         [row_runs(output)],
         *(program.edge(output), program.edge(source), program.activation(stage.activation)),
         *(count(output), 1, output.width, pitch(output.width), pitch(source.width)),
+    )
+
+
+def copy(program: Program, stage: CopyStage) -> None:
+    output, source = stage.output, stage.source or stage.output
+    program.launch(
+        program.library.use("copy_columns"),
+        [row_runs(output)],
+        *(program.edge(output, stage.column), program.edge(source) if stage.source else NULL),
+        *(count(output), source.width, pitch(output.width), pitch(source.width)),
     )

@@ -7,10 +7,11 @@ from qcompile import _stages
 from qcompile._stages import Stage
 from qcompile._targets.cuda import attention, delta, experts, latent, projection, rowwise, sampling
 from qcompile._targets.cuda.program import Program
-from qcompile._targets.draft import Choose, replay_pitch
+from qcompile._targets.draft import Choose, collective, logits_of, replay_pitch
 from qcompile._targets.lowered import Lowered
 from qcompile_kernels.cuda.chips import Chip
 from qcompile_kernels.cuda.projection import DECODE_TOKENS
+from qrun._plan import Condition
 
 _NOTES = (
     f"Steps of up to {DECODE_TOKENS} tokens multiply the exact integer codes and scale each group's sum in float32.",
@@ -21,11 +22,14 @@ _NOTES = (
 def lower(stages: Sequence[Stage], target: str = "sm90", choose: Choose | None = None) -> Lowered:
     program = Program(target, choose)
     program.replay_pitch = replay_pitch(stages)
-    for stage in stages:
+    for stage in (stage for stage in stages if stage.output != _stages.SAMPLED):
         _add(program, stage)
         program.fresh_in_fp8.discard(stage.output)
     program.skip_without_outputs()
-    sampling.sample(program, stages[-1].output)
+    if logits := logits_of(stages):
+        sampling.sample(program, logits)
+    for stage in (stage for stage in stages if stage.output == _stages.SAMPLED):
+        _add(program, stage)
     sources = [kernel.source for kernel in program.kernels.values()]
     return Lowered(
         "cuda", program.weights.packed, sources, program.plan, (*_NOTES, *_chip_notes(program.chip), *program.notes)
@@ -64,5 +68,9 @@ def _add(program: Program, stage: Stage) -> None:
             delta.recur(program, stage)
         case _stages.ExpertsStage():
             experts.mix(program, stage)
+        case _stages.CopyStage():
+            rowwise.copy(program, stage)
+        case _stages.CollectiveStage():
+            program.launches.append(collective(stage, program.edge(stage.output), Condition(stage.output.rows, 1)))
         case _:
             assert_never(stage)

@@ -9,6 +9,7 @@ from qcompile._errors import CompileError
 from qcompile._graph import Vector
 from qcompile._matrix import Matrix
 from qcompile._stages import (
+    SAMPLED,
     Edge,
     Scaling,
 )
@@ -21,7 +22,7 @@ from qcompile_kernels.cuda.projection import DECODE_TOKENS
 from qcompile_kernels.encoding import STORAGE
 from qcompile_kernels.source import Binary
 from qcompile_kernels.tuning import Card
-from qrun._plan import Argument, Buffer, Condition, Extent, Kernel, Launch, Plan
+from qrun._plan import SEND, Argument, Buffer, Condition, Extent, Kernel, Launch, Plan
 
 # A busy processor cannot change how it divides its L1, and one token's kernels overlap without a pause. So all of them
 # ask for the room that the two kernels of experts need to run side by side.
@@ -76,10 +77,8 @@ class Program(Draft):
         for name, kernel in kernels.items():
             size = kernel.shared_bytes + facts[name].get("static_bytes", 0)
             self.require(f"The tiles of {kernel.symbol}, at {{}} bytes of shared memory,", size, self.chip.block_bytes)
-        launches = tuple(
-            launch._replace(arguments=launch.arguments + (NULL,) * facts[launch.kernel].get("added_parameters", 0))
-            for launch in self.launches
-        )
+        added = {name: (NULL,) * each.get("added_parameters", 0) for name, each in facts.items()}
+        launches = tuple(each._replace(arguments=each.arguments + added.get(each.kernel, ())) for each in self.launches)
         return Plan(
             target=self.target,
             vocabulary=self.vocabulary,
@@ -105,7 +104,8 @@ class Program(Draft):
         """A prompt's earlier chunks leave only cache and state behind, so they end at the last write to either."""
         slots = {step_input("slots"), step_input("window_slots")}
         writing = [any(each in slots or each.kind == "state" for each in launch.arguments) for launch in self.launches]
-        if any(writing):
+        hands_on = any(launch.kernel == SEND and launch.arguments[1].name == "tokens" for launch in self.launches)
+        if any(writing) and not hands_on:
             for index in range(len(writing) - writing[::-1].index(True), len(writing)):
                 launch = self.launches[index]
                 self.launches[index] = launch._replace(when=(*launch.when, Condition("outputs", 1)))
@@ -122,6 +122,8 @@ class Program(Draft):
 
     def edge(self, edge: Edge, decode: bool = False) -> Argument:
         """Each column order has its own buffer, so that padding is never written and stays zero."""
+        if edge == SAMPLED:
+            return Argument("buffer", "sampled")
         name = "logits" if edge.role == "logits" else f"{edge.role}.{edge.rows}.{edge.width}.{edge.dtype}"
         row_bytes = pitch(edge.width) * STORAGE[edge.dtype].itemsize
         if decode and edge.dtype != "f32":

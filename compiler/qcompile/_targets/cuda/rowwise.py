@@ -4,6 +4,7 @@ import numpy as np
 
 from qcompile._stages import (
     CapStage,
+    CopyStage,
     EmbedStage,
     GateStage,
     NormAddStage,
@@ -23,7 +24,9 @@ def embed(program: Program, stage: EmbedStage) -> None:
         Argument("buffer", "sampled"),
         program.edge(stage.output),
     ]
-    kernel = rowwise.embed(stage.table.encoding, stage.output.width, stage.scale)
+    if stage.first is not None:
+        arguments += [Argument("int", value=stage.first), Argument("int", value=stage.table.rows)]
+    kernel = rowwise.embed(stage.table.encoding, stage.output.width, stage.scale, partial=stage.first is not None)
     program.launch(kernel, arguments, [Extent(by="tokens")])
 
 
@@ -46,7 +49,7 @@ def norm_add(program: Program, stage: NormAddStage) -> None:
 def permute(program: Program, stage: PermuteStage) -> None:
     output, order = stage.output, program.weights.table("order", stage.order.astype(np.int32))
     for read, to in zip(program.operands(stage.source), program.operands(output), strict=True):
-        kernel, blocks = rowwise.permute(output.width, decode=to.lane_order.value == 1)
+        kernel, blocks = rowwise.permute(output.width, to.lane_order.value == 1, stage.source.width)
         grid = [Extent(by=output.rows), Extent(blocks)]
         program.launch(kernel, [order, read.buffer, to.buffer, to.lane_order], grid, to.when)
 
@@ -63,4 +66,11 @@ def cap(program: Program, stage: CapStage) -> None:
     output = stage.output
     kernel, blocks = rowwise.cap(output.width)
     arguments = [Argument("float", value=stage.cap), program.edge(output)]
+    program.launch(kernel, arguments, [Extent(by=output.rows), Extent(blocks)], Condition(output.rows, 1))
+
+
+def copy(program: Program, stage: CopyStage) -> None:
+    output, source = stage.output, stage.source or stage.output
+    kernel, blocks = rowwise.copy(source.width, output.width)
+    arguments = [program.edge(source) if stage.source else NULL, program.edge(output)._replace(value=4 * stage.column)]
     program.launch(kernel, arguments, [Extent(by=output.rows), Extent(blocks)], Condition(output.rows, 1))

@@ -1,0 +1,79 @@
+"""The memory that each rank needs, and which split would fit a target's usual cards. It works on shapes alone."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from qcompile._errors import CompileError
+from qcompile._program import Program
+from qcompile._progress import size_text
+from qrun._options import Options
+from qrun._pages import sequence_bytes
+from qrun._split import Split
+from qrun._start import choose_limits
+from qrun._step import Limits
+
+# As they are sold, in GB. Every card has at least so many times 10^9 bytes.
+_CARDS = {
+    "sm70": (16, 32),
+    "sm75": (11, 15),
+    "sm80": (40, 80),
+    "sm86": (12, 24, 48),
+    "sm89": (16, 24, 48),
+    "sm90": (80, 141),
+    "sm100": (180,),
+    "sm103": (270,),
+    "sm120": (16, 32, 96),
+    "sm121": (128,),
+}
+_SPLITS = (Split(2), Split(4), Split(8), Split(8, 2), Split(8, 4))  # a machine seldom has more than eight cards
+
+
+def memory(program: Program, context: int) -> list[dict[str, int]]:
+    """Of each rank, with one sequence of `context` tokens."""
+    limits, ranks = choose_limits(Options(), context, on_gpu=program.target != "cpu"), []
+    for rank in program.ranks:
+        plan = rank.plan()
+        sizes = {
+            "weight_bytes": sum(packed.size for packed in rank.lowered.weights.values()),
+            "buffer_bytes": sum(
+                b.row_bytes * b.row_count(limits.tokens, limits.outputs) for b in plan.buffers.values()
+            ),
+            "cache_bytes": sequence_bytes(plan, limits),
+        }
+        ranks.append(sizes | {"total_bytes": sum(sizes.values())})
+    return ranks
+
+
+def by_card(program: Program, divided: Callable[[Split], Program], context: int) -> list[dict[str, Any]]:
+    """For each size of card, whether the program fits, and if not, the least split that does."""
+    ranks = memory(program, context)
+
+    @cache
+    def fullest(split: Split) -> float:
+        try:
+            return max(rank["total_bytes"] for rank in memory(divided(split), context))
+        except CompileError:  # too few layers
+            return float("inf")
+
+    cards = []
+    for size in _CARDS.get(program.target, ()):
+        room = size * 1e9 * Limits.memory_fraction
+        card: dict[str, Any] = {"gigabytes": size, "fits": all(rank["total_bytes"] <= room for rank in ranks)}
+        if not card["fits"]:
+            least = sum(rank["weight_bytes"] for rank in ranks) / room
+            split = next((each for each in _SPLITS if each.ranks >= least and fullest(each) <= room), None)
+            card["suggestion"] = split and split._asdict() | {"total_bytes": fullest(split)}
+        cards.append(card)
+    return cards
+
+
+def describe(card: dict[str, Any]) -> str:
+    opening = f"On {card['gigabytes']} GB cards it"
+    if card["fits"]:
+        return f"{opening} fits."
+    if not (found := card["suggestion"]):
+        return f"{opening} does not fit, even on {_SPLITS[-1].ranks}. Lower --max-model-len, or use larger cards."
+    split = Split(found["tp"], found["pp"])
+    slow_link = f", or --pp {split.tp} if they have no fast link" if split.pp == 1 else ""
+    return f"{opening} does not fit. Use {split}, which needs {size_text(found['total_bytes'])} of each{slow_link}."

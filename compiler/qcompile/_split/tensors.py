@@ -1,0 +1,181 @@
+"""One rank's part of a graph, for tensor parallelism. Its blocks give updates that the ranks must add up.
+
+A rank has some heads of each mixer, some of each MLP's and each expert's width, and some of the vocabulary.
+Norms, routers and the narrow projections of latent attention are whole on every rank.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from qcompile._graph import (
+    Affine,
+    Attention,
+    DeltaNet,
+    Embed,
+    Expert,
+    Experts,
+    Gate,
+    Graph,
+    LatentAttention,
+    Linear,
+    Norm,
+    Operation,
+    Rope,
+    Value,
+    Vector,
+)
+from qcompile._split import shares
+from qcompile._split.matrices import Indices, columns_of, inputs_of, rows_of, zeroed
+
+
+class Shard(NamedTuple):
+    graph: Graph
+    values: dict[Value, Value]  # its own, for each of the whole graph's
+
+
+def vocabulary_shares(vocabulary: int, ranks: int) -> list[range]:
+    parts = shares.of_width(vocabulary, ranks)
+    return parts if all(parts) else shares.evenly(vocabulary, ranks)
+
+
+def shard(graph: Graph, rank: int, ranks: int) -> Shard:
+    cutter = _Cutter(graph, rank, ranks)
+    operations = tuple(map(cutter.rewritten, graph.operations))
+    values = {}
+    for whole, own in zip(graph.operations, operations, strict=True):
+        values[whole.output] = own.output
+        if isinstance(whole, Experts | LatentAttention) and isinstance(own, Experts | LatentAttention):
+            values[whole.inner] = own.inner
+    return Shard(replace(graph, operations=operations), values)
+
+
+class _Cutter:
+    """A rank that is left without heads or columns repeats the first rank's, and multiplies them by zeros.
+
+    So all ranks have the same stages, caches and routers.
+    """
+
+    def __init__(self, graph: Graph, rank: int, ranks: int) -> None:
+        self.rank, self.ranks = rank, ranks
+        self.makers = {operation.output: operation for operation in graph.operations}
+        self.readers = {each.source: each for each in graph.operations if isinstance(each, Linear)}
+        self.kept: dict[Value, Indices] = {}  # the columns that this rank has, of values that are cut
+        self.spare: set[Value] = set()
+        self.changes: dict[Operation, dict[str, object]] = {}
+        head = graph.operations[-1].output
+        self.kept[head] = self.tokens = vocabulary_shares(head.width, ranks)[rank]
+        for operation in graph.operations:
+            match operation:
+                case Attention():
+                    self.attention(operation)
+                case LatentAttention():
+                    self.latent_attention(operation)
+                case DeltaNet():
+                    self.delta_net(operation)
+                case Gate():
+                    inputs = inputs_of(self.readers[operation.output].weight, self.columns(operation.output))
+                    self.keep(inputs, operation.output, operation.gate, operation.up)
+                case Experts():
+                    self.experts(operation)
+
+    def keep(self, columns: Indices, *values: Value | None) -> None:
+        """Also of all that they are made from, back to a projection."""
+        for value in filter(None, values):
+            self.kept[value] = columns
+            if isinstance(maker := self.makers[value], Rope | Norm):
+                self.keep(columns, maker.source)
+
+    def columns(self, value: Value) -> range:
+        parts = shares.of_width(value.width, self.ranks)
+        if not parts[self.rank]:
+            self.spare.add(value)
+        return parts[self.rank] or parts[0]
+
+    def heads(self, output: Value, heads: int, key_heads: int) -> shares.Heads:
+        parts = shares.of_heads(heads, key_heads, self.ranks)
+        if not parts[self.rank].own:
+            self.spare.add(output)
+            return parts[0]
+        return parts[self.rank]
+
+    def attention(self, attention: Attention) -> None:
+        size = attention.head_size
+        own, shared = self.heads(attention.output, attention.query.width // size, attention.key.width // size)
+        self.keep(_spread(own, size), attention.output, attention.query, attention.gate)
+        self.keep(_spread(shared, size), attention.key, attention.value)
+        self.changes[attention] = {"sinks": _taken(attention.sinks, own)}
+
+    def latent_attention(self, attention: LatentAttention) -> None:
+        latent = attention.latent
+        own, _ = self.heads(attention.output, latent.heads, 1)
+        self.keep(_spread(own, latent.plain + latent.turned), attention.query)
+        self.keep(values := _spread(own, latent.value_size), attention.output)
+        key_up, value_up = rows_of(latent.key_up, _spread(own, latent.rank)), rows_of(latent.value_up, values)
+        self.changes[attention] = {"latent": replace(latent, heads=len(own), key_up=key_up, value_up=value_up)}
+
+    def delta_net(self, net: DeltaNet) -> None:
+        rule = net.rule
+        grouped, shared = self.heads(net.output, rule.value_heads, rule.key_heads)
+        own: Indices = grouped
+        if rule.tiled:
+            key_head, turn = np.divmod(np.array(grouped), rule.value_heads // rule.key_heads)
+            own = np.sort(turn * rule.key_heads + key_head)
+        keys, values = np.asarray(_spread(shared, rule.key_size)), _spread(own, rule.value_size)
+        all_keys = rule.key_heads * rule.key_size
+        channels = np.concatenate([keys, all_keys + keys, 2 * all_keys + np.asarray(values)])
+        self.keep(channels, net.mixed)
+        self.keep(values, net.output, net.gate)
+        self.keep(own, net.beta, net.decay)
+        by_head = {"rates": rule.rates[own], "decay_bias": rule.decay_bias[own]}
+        rule = replace(rule, key_heads=len(shared), convolution=rule.convolution[channels], **by_head)  # type: ignore[arg-type]
+        self.changes[net] = {"rule": rule}
+
+    def experts(self, layer: Experts) -> None:
+        stored = self.columns(layer.inner)
+        spare = layer.inner in self.spare
+
+        def cut(gate: Affine, up: Affine, down: Affine) -> Expert:
+            inputs = inputs_of(down.weight, stored)
+            return Expert(_outputs(gate, inputs), _outputs(up, inputs), self.partial(down, inputs, spare))
+
+        self.changes[layer] = {"experts": tuple(cut(*expert) for expert in layer.experts)}
+
+    def partial(self, whole: Affine, inputs: Indices, spare: bool) -> Affine:
+        """The bias is added once, by the first rank."""
+        weight = columns_of(whole.weight, inputs)
+        return Affine(zeroed(weight) if spare else weight, None if self.rank else whole.bias)
+
+    def rewritten(self, operation: Operation) -> Operation:
+        changes = self.changes.get(operation, {})
+        if isinstance(operation, Embed):
+            changes = {"table": rows_of(operation.table, self.tokens)}
+        elif isinstance(operation, Linear):
+            affine = Affine(operation.weight, operation.bias)
+            if operation.output in self.kept:
+                affine = _outputs(affine, self.kept[operation.output])
+            if operation.source in self.kept:
+                affine = self.partial(affine, self.kept[operation.source], operation.source in self.spare)
+            changes = affine._asdict()
+        narrowed = {
+            field: Value(value.name, len(self.kept[value]))
+            for field, value in vars(operation).items()
+            if isinstance(value, Value) and value in self.kept
+        }
+        return replace(operation, **changes, **narrowed)  # type: ignore[arg-type]
+
+
+def _spread(heads: Indices, size: int) -> Indices:
+    """The columns of these heads."""
+    if isinstance(heads, range):
+        return range(heads.start * size, heads.stop * size)
+    return (heads[:, None] * size + np.arange(size)).ravel()
+
+
+def _taken(vector: Vector | None, places: Indices) -> Vector | None:
+    return None if vector is None else vector[np.asarray(places)]
+
+
+def _outputs(whole: Affine, rows: Indices) -> Affine:
+    return Affine(rows_of(whole.weight, rows), _taken(whole.bias, rows))
