@@ -8,6 +8,7 @@ import zipfile
 from pathlib import Path
 
 import qrun
+from qrun._fleet.command import REQUIREMENT as RAY_REQUIREMENT
 from qrun._version import VERSION
 
 NAME = f"qrun-{VERSION}-py3-none-any.whl"
@@ -57,6 +58,8 @@ def _description() -> dict[str, str]:
             *(f"Requires-Dist: {each}" for each in REQUIREMENTS.values()),
             "Provides-Extra: cuda",
             *(f'Requires-Dist: {each}; extra == "cuda"' for each in GPU_REQUIREMENTS.values()),
+            "Provides-Extra: ray",
+            f'Requires-Dist: {RAY_REQUIREMENT}; extra == "ray"',
         ),
         "WHEEL": _lines("Wheel-Version: 1.0", "Generator: qcompile", "Root-Is-Purelib: true", "Tag: py3-none-any"),
         "entry_points.txt": _lines("[console_scripts]", "qrun = qrun._cli:main"),

@@ -16,6 +16,7 @@ from click.core import ParameterSource
 from qrun import _build_flags
 from qrun._artifact import Artifact
 from qrun._errors import RunError
+from qrun._fleet.spec import Front, Replicas
 from qrun._locate import locate
 from qrun._options import Options, flag
 from qrun._version import VERSION
@@ -26,6 +27,7 @@ ENGINE_OPTIONS = tuple(field.name for field in fields(Options))
 USED_BY = {
     **dict.fromkeys(ENGINE_OPTIONS, ("serve", "prompt", "chat", "check", "bench")),
     **dict.fromkeys(("host", "port", "served_model_name", "api_key", "allowed_origins"), ("serve",)),
+    **dict.fromkeys(("ray", "replicas", "ray_address"), ("serve",)),
     **dict.fromkeys(("bench_context", "bench_sequences"), ("bench",)),
     **dict.fromkeys(("max_tokens", "temperature"), ("prompt", "chat", "bench")),
     "raw": ("prompt",),
@@ -41,6 +43,13 @@ def _byte_count(text: str) -> int:
     number, unit, rest = match.groups("")
     base = 1024 if "i" in rest or (unit.isupper() and not rest) else 1000
     return int(float(number) * base ** " kmgt".index(unit.lower()))
+
+
+def _ray_address(text: str) -> str:
+    match = re.fullmatch(r"auto|(?:[\w.-]+|\[[0-9a-fA-F:]+\]):([0-9]{1,5})", text, re.ASCII)
+    if not match or int(match[1] or 0) > 65535:
+        raise ValueError(f"{text!r} is neither auto nor the HOST:PORT of a cluster's head, such as 10.0.0.1:6379.")
+    return text
 
 
 @click.command(
@@ -68,7 +77,14 @@ def _byte_count(text: str) -> int:
 @click.option("--served-model-name", metavar="NAME", help="The model's name in the API.")
 @click.option("--api-key", metavar="KEY", help="Require this key of clients. Or set QRUN_API_KEY.")
 @click.option("--allowed-origins", metavar="URL,...|*", help="Let web pages of these origins call the API (CORS).")
-@click.option("--device", metavar="cpu|cuda|cuda:N", help="Default: a GPU that the artifact supports, else the CPU.")
+@click.option("--ray", is_flag=True, help="Serve replicas through Ray Serve, on a local Ray by default.")
+@click.option("--replicas", type=Replicas.parse, metavar="N|MIN-MAX", help="With --ray. A range scales. Default: 1.")
+@click.option("--ray-address", type=_ray_address, metavar="HOST:PORT|auto", help="With --ray: join this cluster.")
+@click.option(
+    "--device",
+    metavar="cpu|cuda|cuda:N[,cuda:N...]",
+    help="A list gives one for each rank. Default: a GPU that the artifact supports, else the CPU.",
+)
 @click.option("--max-model-len", type=int, metavar="N", help="The context. Default: the model's, or what fits.")
 @click.option("--max-num-seqs", type=int, metavar="N", help="Sequences in a batch. Default: 256 on a GPU, else 64.")
 @click.option("--max-num-batched-tokens", type=int, metavar="N", help="Tokens in a step. Default: 2048, 512 on a CPU.")
@@ -140,11 +156,14 @@ def _mode(given: dict[str, Any]) -> str:
         if mode not in modes and click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE:
             uses = " or ".join("serving" if each == "serve" else flag(each) for each in modes)
             raise click.UsageError(f"{_spelled(name, given[name])} has no effect here. It is for {uses}.")
+    for name in ("replicas", "ray_address"):
+        if given[name] and not given["ray"]:
+            raise click.UsageError(f"{flag(name)} has no effect here. It is for --ray.")
     return mode
 
 
-def _server_settings(given: dict[str, Any]) -> tuple[str, str | None, str | None]:
-    """Host, name and key. An empty one is an unset shell variable, and must not open the server to all."""
+def front(given: dict[str, Any]) -> Front:
+    """An empty host, name or key is an unset shell variable, and must not open the server to all."""
     key = ("QRUN_API_KEY", os.environ.get("QRUN_API_KEY"))
     if given["api_key"] is not None:
         key = ("--api-key", given["api_key"])
@@ -152,7 +171,7 @@ def _server_settings(given: dict[str, Any]) -> tuple[str, str | None, str | None
         if value is not None and not value.strip():
             raise click.UsageError(f"{name} is empty. Give it a value, or leave it out.")
     # A key that came from a file ends in a newline, which no header can.
-    return given["host"], given["served_model_name"], key[1] and key[1].strip()
+    return Front(given["served_model_name"], key[1] and key[1].strip(), _origins(given["allowed_origins"]))
 
 
 def _origins(text: str | None) -> frozenset[str]:
@@ -169,16 +188,21 @@ def _run(mode: str, given_path: str, options: Options, given: dict[str, Any]) ->
     if mode == "serve":
         from qrun._server.start import listen, serve
 
-        host, served_name, api_key = _server_settings(given)
-        origins = _origins(given["allowed_origins"])
-        listener = listen(host, given["port"])
+        settings = front(given)
+        listener = listen(given["host"], given["port"])
+    if given["ray"]:
+        from qrun._fleet import command
+
+        command.import_ray(given["ray_address"])
     path = locate(given_path, options.device)
     # The runtime multiplies no matrices in NumPy, and a pool of BLAS threads takes time to start.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     started = time.perf_counter()
     artifact = Artifact(path)
-    if mode == "serve":
-        serve(artifact, options, listener, served_name, api_key, origins)
+    if given["ray"]:
+        command.run(artifact, options, settings, given["replicas"] or Replicas(), listener, given["ray_address"])
+    elif mode == "serve":
+        serve(artifact, options, listener, *settings)
     elif mode == "info":
         from qrun import _info
 
