@@ -4,6 +4,7 @@ python benchmarks/random_checkpoint.py llama8b
 python benchmarks/random_checkpoint.py llama8b-gguf --format q4_k_m
 python benchmarks/random_checkpoint.py qwen30b --shapes model-shapes.json --shape Qwen3-30B-A3B --layers 4
 python benchmarks/random_checkpoint.py artifacts/llama8b --lazy --target sm90
+python benchmarks/random_checkpoint.py r1 --shapes model-shapes.json --shape DeepSeek-R1 --format awq --hollow
 """
 
 import time
@@ -78,6 +79,7 @@ def lazy_checkpoint(model: RandomModel) -> _checkpoint.Checkpoint:
 @click.option("--layers", type=click.IntRange(1), help="Keep only this many layers.")
 @click.option("--seed", type=click.IntRange(0), default=0)
 @click.option("--lazy", is_flag=True, help="Compile straight from the generators, with no checkpoint on disk.")
+@click.option("--hollow", is_flag=True, help="Write only the headers, which is enough for qcompile --dry-run.")
 @click.option("--target", help="With --lazy: as for qcompile.")
 def main(
     output: Path,
@@ -87,11 +89,14 @@ def main(
     layers: int | None,
     seed: int,
     lazy: bool,
+    hollow: bool,
     target: str | None,
 ) -> None:
     start = time.perf_counter()
     if target and not lazy:
         raise click.UsageError("--target needs --lazy.")
+    if lazy and hollow:
+        raise click.UsageError("--lazy writes no checkpoint, so it cannot write a hollow one.")
     if not lazy and output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise click.UsageError(f"{output} already exists. Remove it, or choose another folder.")
     try:
@@ -102,12 +107,15 @@ def main(
                 compiled = _pipeline.compile_checkpoint(lazy_checkpoint(model), options, progress)
             click.echo(_console.summary(compiled, progress, time.perf_counter() - start), err=True)
             return
-        _staging.check_space(output, model.size)
+        _staging.check_space(output, 0 if hollow else model.size)
         with _staging.unwinding_on_sigterm(), _staging.staged(output) as folder:
-            write(model, folder.path)
+            write(model, folder.path, hollow)
     except CompileError as error:
         raise click.ClickException(str(error)) from None
-    click.echo(f"Wrote {size_text(model.size)} to {output} in {time.perf_counter() - start:.1f} s", err=True)
+    click.echo(
+        f"Wrote {'the headers of ' * hollow}{size_text(model.size)} to {output} in {time.perf_counter() - start:.1f} s",
+        err=True,
+    )
 
 
 if __name__ == "__main__":

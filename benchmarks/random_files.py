@@ -33,8 +33,11 @@ GGUF_NAMES = {
 Placed = tuple[Path, int, RandomTensor]  # a tensor's file and offset
 
 
-def write(model: RandomModel, folder: Path) -> None:
+def write(model: RandomModel, folder: Path, hollow: bool = False) -> None:
+    """`hollow` files have holes in place of their tensors, and take almost no disk."""
     placed = _start_gguf(model, folder / GGUF_FILE) if model.format.gguf else _start_safetensors(model, folder)
+    if hollow:
+        return
     # Threads take turns among the files, since writes to one file wait for each other.
     placed.sort(key=lambda each: each[1])
     with thread_pool() as pool:

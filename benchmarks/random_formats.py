@@ -126,6 +126,24 @@ def _fp8(place: Place) -> Iterator[Part]:
     yield Part("weight_scale", "BF16", (rows, 1), partial(_scales, "BF16", 1 / (_E4M3_SPREAD * columns**0.5)))
 
 
+def _mxfp8(place: Place) -> Iterator[Part]:
+    _, rows, columns, _ = place
+    exponent = round(127 - np.log2(_E4M3_SPREAD * columns**0.5))
+    yield next(_fp8(place))
+    yield Part("weight_scale", "U8", (rows, -(-columns // 32)), lambda rng, count: np.full(count, exponent, np.uint8))
+
+
+def _fp8_blocks(place: Place) -> Iterator[Part]:
+    _, rows, columns, _ = place
+    blocks = -(-rows // GROUP), -(-columns // GROUP)
+    yield next(_fp8(place))
+    yield Part("weight_scale_inv", "F32", blocks, partial(_scales, "F32", 1 / (_E4M3_SPREAD * columns**0.5)))
+
+
+def _mixed(place: Place) -> Iterator[Part]:
+    return _nvfp4(place) if ".mlp." in place.module else _mxfp8(place)
+
+
 def _blocks(dtype: str, columns: int, rng: Rng, count: int) -> Array:
     """Random bytes, but for the float scales. These take either sign, as the codes' mean is not zero."""
     blocks = _bytes(rng, count * ITEMS[dtype][1]).reshape(count, -1)
@@ -163,14 +181,20 @@ def _compressed(layout: str, **weights: Any) -> dict[str, Any]:
 
 _INT4 = {"bits": 4, "group_size": GROUP}
 _GPTQ = _INT4 | {"quant_method": "gptq", "sym": True}
+_NVFP4 = _compressed("nvfp4-pack-quantized", num_bits=4, strategy="tensor_group", group_size=16)
+_MXFP8 = _compressed("mxfp8-quantized", num_bits=8, strategy="group", group_size=32)
+_MIXED_GROUPS = {
+    "0": _NVFP4["config_groups"]["0"] | {"targets": [r"re:.*\.mlp\..*_proj$"]},
+    "1": _MXFP8["config_groups"]["0"] | {"targets": [r"re:.*_attn\..*(_proj|_qkv|_z)$"]},
+}
 FORMATS = {
     "gptq": Format("F16", _gptq, _GPTQ | {"desc_act": False}),
     "gptq-act-order": Format("F16", partial(_gptq, act_order=True), _GPTQ | {"desc_act": True}),
     "awq": Format("F16", _awq, _INT4 | {"quant_method": "awq", "version": "gemm", "zero_point": True}),
     "mxfp4": Format("BF16", _mxfp4, _compressed("mxfp4-pack-quantized", num_bits=4, strategy="group", group_size=32)),
-    "nvfp4": Format(
-        "BF16", _nvfp4, _compressed("nvfp4-pack-quantized", num_bits=4, strategy="tensor_group", group_size=16)
-    ),
+    "nvfp4": Format("BF16", _nvfp4, _NVFP4),
+    "nvfp4-mxfp8": Format("BF16", _mixed, _NVFP4 | {"format": "mixed-precision", "config_groups": _MIXED_GROUPS}),
+    "fp8-block": Format("BF16", _fp8_blocks, {"quant_method": "fp8", "weight_block_size": [GROUP, GROUP]}),
     "fp8": Format("BF16", _fp8, _compressed("float-quantized", num_bits=8, strategy="channel")),
     "q4_0": Format("F32", partial(_gguf, "Q4_0"), gguf=True),
     "q4_k_m": Format("F32", partial(_gguf, "Q4_K"), gguf=True),

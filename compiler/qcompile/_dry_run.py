@@ -142,7 +142,7 @@ def _memory_lines(facts: dict[str, Any], name: str) -> Iterator[str]:
     yield f"  weights  {size_text(memory['weight_bytes'])}{together} {ratio:.2f}x the checkpoint's matrices"
     for each in facts["formats"]:
         if each["packed_ratio"][name] > _report.WIDENED:
-            yield f"           {each['format']} takes {each['packed_ratio'][name]:.2f}x its bytes"
+            yield f"           {each['format']} as {each['encoding']} takes {each['packed_ratio'][name]:.2f}x its bytes"
     yield f"  buffers  {size_text(memory['buffer_bytes'])}"
     yield f"  cache    {size_text(memory['cache_bytes'])}, and as much for each further sequence"
     if ranks[1:]:

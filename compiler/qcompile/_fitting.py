@@ -75,5 +75,5 @@ def describe(card: dict[str, Any]) -> str:
     if not (found := card["suggestion"]):
         return f"{opening} does not fit, even on {_SPLITS[-1].ranks}. Lower --max-model-len, or use larger cards."
     split = Split(found["tp"], found["pp"])
-    slow_link = f", or --pp {split.tp} if they have no fast link" if split.pp == 1 else ""
-    return f"{opening} does not fit. Use {split}, which needs {size_text(found['total_bytes'])} of each{slow_link}."
+    slow_link = f" With no fast link, try --pp {split.tp}." if split.pp == 1 else ""
+    return f"{opening} does not fit. Use {split}, which needs {size_text(found['total_bytes'])} of each.{slow_link}"

@@ -15,6 +15,7 @@ VOCABULARIES = (7, 4999)
 def rig(make_rig):
     norms = [rowwise.norm(width, "f16") for width in WIDTHS]
     permutes = [rowwise.permute(321, decode, 321)[0] for decode in (False, True)]
+    permutes.append(rowwise.permute(256, True, 100)[0])
     others = [rowwise.cap(4999)[0], rowwise.embed(F16, 200, 2.5), *map(rowwise.norm_add, WIDTHS[1:])]
     return make_rig([*others, *norms, *permutes, rowwise.gate(321, "bf16", "silu"), *map(rowwise.sample, VOCABULARIES)])
 
@@ -68,6 +69,16 @@ def test_permute(rig, decode):
     kernel, blocks = rowwise.permute(321, decode, 321)
     rig.launch(kernel, [2, blocks], order, source, output, 0)
     assert np.array_equal(output, padded(source[:, order]))
+
+
+@pytest.mark.parametrize("lane_order", [0, 1])
+def test_permute_fills_gaps_with_zeros(rig, lane_order):
+    order = np.random.default_rng(0).permutation(np.r_[0:100, [-1] * 156]).astype(np.int32)
+    source, output = np.arange(1, 257, dtype=np.uint16).reshape(2, 128), np.ones((2, 256), np.uint16)
+    places = np.arange(256).reshape(-1, 4, 4, 2).swapaxes(1, 2).ravel() if lane_order else np.arange(256)
+    kernel, blocks = rowwise.permute(256, True, 100)
+    rig.launch(kernel, [2, blocks], order, source, output, lane_order)
+    assert np.array_equal(output[:, places], np.where(order < 0, 0, source[:, places[order % 128]]))
 
 
 def test_gate(rig):

@@ -69,7 +69,19 @@ def _frequencies(count):
 
 
 def attention(
-    make, name, normed, *, norms=False, size=32, turned=32, gain=1.0, long=False, sinks=False, gated=False, **options
+    make,
+    name,
+    normed,
+    *,
+    heads=(4, 2),
+    norms=False,
+    size=32,
+    turned=32,
+    gain=1.0,
+    long=False,
+    sinks=False,
+    gated=False,
+    **options,
 ):
     def rotated(name, heads):
         value = make.linear(name, normed, heads * size)
@@ -77,10 +89,10 @@ def attention(
         short = _frequencies(turned // 2)
         return make.emit(Rope, f"{name}.rotated", value.width, value, size, short, gain, short / 3 if long else None)
 
-    query, key = rotated(f"{name}.q", 4), rotated(f"{name}.k", 2)
+    query, key = rotated(f"{name}.q", heads[0]), rotated(f"{name}.k", heads[1])
     value = make.linear(f"{name}.v", normed, key.width)
     options["gate"] = make.linear(f"{name}.z", normed, query.width) if gated else None
-    options["sinks"] = make.uniform(-1, 3, 4) if sinks else None
+    options["sinks"] = make.uniform(-1, 3, heads[0]) if sinks else None
     return make.emit(Attention, f"{name}.attended", query.width, query, key, value, size, size**-0.5, **options)
 
 

@@ -1,5 +1,8 @@
 """The stages as their docstrings define them, in float64, with equal edges sharing storage."""
 
+import queue
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
 from qcompile import _stages
@@ -124,12 +127,21 @@ def mix(stage, source, logits):
     return result
 
 
-def interpret(stages, tokens, long_rope=False, watch=lambda stage, buffers: None):
+def interpret(stages, tokens, long_rope=False, watch=lambda stage, buffers: None, exchange=None):
+    """`exchange` carries out a CollectiveStage on an array, in place."""
     buffers = {}
     for stage in stages:
         output = buffers.setdefault(stage.output, np.full((len(tokens), stage.output.width), np.nan))
-        source = buffers[stage.source] if hasattr(stage, "source") else None
+        source = buffers[stage.source] if getattr(stage, "source", None) else None
         match stage:
+            case _stages.CollectiveStage():
+                exchange(stage, output)
+            case _stages.CopyStage():
+                width = (stage.source or stage.output).width
+                output[:, stage.column : stage.column + width] = 0 if source is None else source
+            case _stages.EmbedStage(first=int(first)):
+                output[:] = (np.array(tokens)[:, None] == first + np.arange(stage.table.rows)) @ whole(stage.table)
+                output *= stage.scale
             case _stages.EmbedStage():
                 output[:] = whole(stage.table)[tokens] * stage.scale
             case _stages.NormStage():
@@ -139,7 +151,7 @@ def interpret(stages, tokens, long_rope=False, watch=lambda stage, buffers: None
             case _stages.CapStage():
                 output[:] = stage.cap * np.tanh(output / stage.cap)
             case _stages.PermuteStage():
-                output[:] = source[:, stage.order]
+                output[:] = np.where(stage.order < 0, 0, source[:, stage.order])
             case _stages.AttendStage():
                 output[:] = attend(stage, source, long_rope)
             case _stages.LatentStage():
@@ -162,4 +174,26 @@ def interpret(stages, tokens, long_rope=False, watch=lambda stage, buffers: None
                 else:
                     output[:, stage.column : stage.column + y.shape[1]] = y
         watch(stage, buffers)
-    return buffers[stages[-1].output]
+    results = [stage.output for stage in stages if stage.output != _stages.SAMPLED]
+    return buffers[results[-1]]
+
+
+def interpret_ranks(ranks, tokens):
+    """Each rank's last result. Each has a thread, and one that waits for a message that never comes raises."""
+    mail = {pair: queue.Queue() for pair in np.ndindex(len(ranks), len(ranks))}
+
+    def run(rank):
+        def exchange(stage, array):
+            for peer in stage.ranks if stage.kind != "receive" else ():
+                mail[rank, peer].put(array.copy())
+            if stage.kind != "send":
+                received = [mail[peer, rank].get(timeout=20) for peer in stage.ranks]
+                assert all(each.shape == array.shape for each in received)
+                array[:] = sum(received)
+
+        return interpret(ranks[rank], tokens, exchange=exchange)
+
+    with ThreadPoolExecutor(len(ranks)) as pool:
+        results = list(pool.map(run, range(len(ranks))))
+    assert all(box.empty() for box in mail.values())
+    return results

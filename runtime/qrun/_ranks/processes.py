@@ -14,7 +14,11 @@ from qrun._ranks import wire
 
 KEY_VARIABLE = "QRUN_RANK_KEY"
 # A new interpreter, because a fork could not use a GPU that this one has seen. It imports the same qrun.
-_MAIN = "import sys; sys.path[:0] = sys.argv[3:]; from qrun._ranks.member import main; main(*map(int, sys.argv[1:3]))"
+# Ctrl-C is for the leader to deal with.
+_MAIN = (
+    "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:0] = sys.argv[3:]; "
+    "from qrun._ranks.member import main; main(*map(int, sys.argv[1:3]))"
+)
 
 
 class Process:
@@ -29,7 +33,6 @@ class Process:
                 stdout=2,  # NCCL prints there
                 pass_fds=[given.fileno()],
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"} | environment,
-                process_group=0,  # Ctrl-C is for the leader to deal with
             )
         self.pid = self._process.pid
 
