@@ -83,7 +83,7 @@ def test_ranks_span_nodes_and_a_dead_one_is_replaced_with_its_replica(cluster, c
         assert second.returncode == 1 and "Ray Serve already runs" in second.stderr
         new = ranks(cluster)
         fleet.process.terminate()
-        assert fleet.process.wait(PATIENCE) == 0
+        assert fleet.process.wait(PATIENCE) == 0, fleet.log[-5000:]
     eventually(lambda: not cluster.servers() and not new.keys() & cluster.pids())
     assert cluster.process.poll() is None
 

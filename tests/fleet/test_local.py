@@ -1,4 +1,4 @@
-"""`qrun --ray` on a Ray of its own. Most tests share one fleet, which the last of them stops."""
+"""`qrun --ray` on a Ray of its own. Tests share one fleet, until that of SIGTERM stops it."""
 
 import os
 import signal
@@ -130,9 +130,11 @@ def test_service_continues_when_a_replica_is_killed_under_load(fleet):
         finally:
             stream.close()
 
-    streams = [chat(fleet, **ENDLESS) for _ in range(2)]  # too short a prompt for affinity, so one on each
-    assert list(fleet.running().values()) == [1, 1]
-    with ThreadPoolExecutor(5) as pool:
+    streams = []
+    while not all(fleet.running().values()):
+        assert len(streams) < 6, "one replica gets every stream"
+        streams.append(chat(fleet, **ENDLESS))
+    with ThreadPoolExecutor(len(streams) + 3) as pool:
         readers = [pool.submit(read, stream) for stream in streams]
         askers = [pool.submit(keep_asking) for _ in range(3)]
         try:
@@ -144,7 +146,7 @@ def test_service_continues_when_a_replica_is_killed_under_load(fleet):
         finally:
             stop.set()
     assert [asker.exception() for asker in askers] == [None] * 3
-    assert sorted(reader.result() for reader in readers) == ["replica_lost", "served"]
+    assert {reader.result() for reader in readers} == {"replica_lost", "served"}
     assert streamed(fleet) == want
     eventually(lambda: not its_processes & fleet.pids())
     eventually(lambda: len(fleet.running()) == 2)
@@ -173,7 +175,8 @@ def test_sigterm_lets_a_stream_finish_and_leaves_no_process(fleet):
         eventually(lambda: "Finishing open requests" in fleet.log)
         eventually(lambda: fleet.send("/v1/models", headers=WITH_KEY).getresponse().status != 200)
     assert list(stream)[-1].choices[0].finish_reason == "length"
-    assert fleet.process.wait(PATIENCE) == 0
+    assert "SIGTERM received" not in fleet.log  # from Ray's crash handler, which would abort a longer wait
+    assert fleet.process.wait(PATIENCE) == 0, fleet.log[-5000:]
     eventually(lambda: not fleet.members())
 
 
@@ -186,6 +189,14 @@ def test_a_bundle_scales_up_under_load_from_its_own_wheel_and_ctrl_c_ends_it(art
                 load.enter_context(closing(fleet.send("/v1/completions", {"prompt": "a"})))
             eventually(lambda: len(fleet.running()) == 2)
             assert fleet.ask("/v1/completions", {"prompt": "a", "max_tokens": 1})[0] == 200  # so by the new one
-        fleet.process.send_signal(signal.SIGINT)
-        assert fleet.process.wait(PATIENCE) == 0
+        os.killpg(fleet.process.pid, signal.SIGINT)  # as a terminal does
+        assert fleet.process.wait(PATIENCE) == 0, fleet.log[-5000:]
+        eventually(lambda: not fleet.members())
+
+
+def test_a_signal_while_ray_starts_leaves_no_process(artifact):
+    with Fleet(artifact, "--ray", ready=None) as fleet:
+        eventually(lambda: any("raylet/raylet" in each.command for each in fleet.members()))
+        fleet.process.terminate()
+        assert fleet.process.wait(PATIENCE) == 0, fleet.log[-5000:]
         eventually(lambda: not fleet.members())

@@ -32,7 +32,9 @@ class Fleet(Server):
 
     def __init__(self, artifact, *flags, command=QRUN, environment=None, ready="Serving on http://127.0.0.1:"):
         self._ray_folder = tempfile.TemporaryDirectory()  # pytest's paths are too long for Ray's Unix sockets
-        self.environment = os.environ | {"RAY_TMPDIR": self._ray_folder.name} | (environment or {})
+        self.environment = (
+            os.environ | {"RAY_TMPDIR": self._ray_folder.name, "RAY_worker_niceness": "0"} | (environment or {})
+        )
         super().__init__(artifact, *flags, command=command, wait=False, environment=self.environment)
         try:
             if ready:

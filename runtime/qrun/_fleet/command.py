@@ -32,6 +32,8 @@ def import_ray(address: str | None) -> None:
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # the lines for requests differ only in their numbers
     os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     os.environ.setdefault("PYTHONWARNINGS", "ignore:This API is deprecated")  # Ray warns of its own calls
+    os.environ.setdefault("RAY_worker_niceness", "0")  # a server would inherit it, and yield to all else on the machine
+    os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # it takes SIGTERM for a crash, and aborts while we drain
     try:
         import ray.serve
     except ImportError as error:
@@ -64,7 +66,6 @@ def run(
     serving = False
     try:
         _connect(spec, address)
-        signals.take()  # Ray has installed its own
         listener.close()
         serve.start(http_options={"host": host, "port": port}, logging_config={"log_level": "WARNING"})
         serving = True
@@ -80,7 +81,7 @@ def run(
     except _Stopped:
         pass
     finally:
-        signals.take()
+        signals.hold()
         with suppress(_Stopped), redirect_stdout(None):  # there Ray reports the end of Serve's controller as a fault
             # A local Ray ends everything with it. In a cluster, only Serve can end the replicas.
             if serving and (address or signal.SIGINT not in signals.received):
@@ -90,7 +91,7 @@ def run(
                 else:
                     signals.interrupting(signal.SIGINT)
                     serve.delete(APPLICATION)
-        signals.take()
+        signals.hold()
         ray.shutdown()
 
 
@@ -103,12 +104,12 @@ class _Signals:
 
     def __init__(self) -> None:
         self.received: set[int] = set()
-        self.take()
-
-    def take(self) -> None:
         self._interrupting: set[int] = set()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._note)
+
+    def hold(self) -> None:
+        self._interrupting = set()
 
     def interrupting(self, *numbers: int) -> None:
         self._interrupting = set(numbers or (signal.SIGINT, signal.SIGTERM))
@@ -153,6 +154,8 @@ def _gpus() -> int:
 def _connect(spec: Spec, address: str | None) -> None:
     import ray
 
+    # Ray's handler would take the place of ours, and exit with Ray half started.
+    loopback.replace_private(ray._private.utils, "set_sigterm_handler", lambda _: None)
     if address is None:
         cpus = int(spec.rank_resources["CPU"]) * spec.ranks * spec.replicas.most
         return loopback.start_local(cpus, _gpus() if spec.on_gpu else 0)

@@ -42,7 +42,7 @@ def leave_out_api_server() -> None:
     """
     from ray._private.node import Node
 
-    _replace(Node, "start_api_server", lambda *_, **__: None)
+    replace_private(Node, "start_api_server", lambda *_, **__: None)
 
 
 def start_local(cpus: int, gpus: int) -> None:
@@ -69,9 +69,11 @@ def confine_replica() -> None:
     if ray.util.get_node_ip_address() == ADDRESS:
         from ray._common.tls_utils import add_port_to_grpc_server
 
-        _replace(replica, "add_port_to_grpc_server", lambda server, _: add_port_to_grpc_server(server, f"{ADDRESS}:0"))
+        replace_private(
+            replica, "add_port_to_grpc_server", lambda server, _: add_port_to_grpc_server(server, f"{ADDRESS}:0")
+        )
 
 
-def _replace(owner: Any, name: str, function: object) -> None:
+def replace_private(owner: Any, name: str, function: object) -> None:
     getattr(owner, name)  # to add one that Ray never calls would hide the change
     setattr(owner, name, function)

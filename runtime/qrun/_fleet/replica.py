@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import suppress
 
 import aiohttp
 from ray import serve
@@ -16,6 +17,7 @@ from qrun._fleet.wire import Ask, Head, ServerLost, passed_on
 
 # Ray reports a failed constructor as the text of a traceback. These set our message apart in it.
 FAULT_START, FAULT_END = "<qrun>", "</qrun>"
+_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 0.5  # between a stream's messages, for each open request and in all
 
 
 class Replica:
@@ -28,6 +30,7 @@ class Replica:
             auto_decompress=False,
             skip_auto_headers=("Content-Type",),
         )
+        self._open = 0
         self._ranks = Ranks(spec)
         self._child: Child | None = None
         try:
@@ -41,6 +44,7 @@ class Replica:
         """Yields this replica's name, the answer's head, and for a stream its events, always whole."""
         yield self._name
         url = URL(self._url + ask.target, encoded=True)
+        self._open += 1
         try:
             # To leave this block early closes the connection, which cancels the sequences.
             async with self._session.request(ask.method, url, headers=ask.headers, data=ask.body or None) as response:
@@ -56,8 +60,17 @@ class Replica:
                     events, end, rest = (rest + chunk).rpartition(b"\n\n")
                     if end:
                         yield events + end
+                        await self._gather(response.content)
         except aiohttp.ClientError:
             raise ServerLost from None
+        finally:
+            self._open -= 1
+
+    async def _gather(self, stream: aiohttp.StreamReader) -> None:
+        """Let events pile up. A message through Ray costs more than a token does, whatever its size."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(self._open * _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)):
+                await stream.wait_eof()
 
     async def read(self, path: str) -> tuple[str, str] | None:
         """This replica's name and a page of its server's, or None if that has failed."""
