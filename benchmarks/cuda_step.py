@@ -15,7 +15,7 @@ from qcompile._tune.steps import make_step, require_room, seconds_per_step
 from qrun._artifact import Artifact, Image
 from qrun._devices.cuda import CudaDevice
 from qrun._devices.cuda_program import Counts, Program
-from qrun._plan import Launch, Plan
+from qrun._plan import COLLECTIVES, Launch, Plan
 from qrun._step import Limits, Step
 
 SECONDS = 0.2
@@ -98,9 +98,14 @@ def fill_cache(device: CudaDevice, plan: Plan, tokens: int) -> None:
 @click.option("--profile", is_flag=True, help="Also show what each kernel adds.")
 @click.option("--target", default="sm90", show_default=True, help="An older card's needs --ptx in the build.")
 def main(artifact: Path, shapes: tuple[str, ...], profile: bool, target: str) -> None:
-    """SHAPES are SEQUENCES,NEW_TOKENS,CONTEXT; the default is 1,1,1024 and 1,1024,1024."""
+    """SHAPES are SEQUENCES,NEW_TOKENS,CONTEXT; the default is 1,1,1024 and 1,1024,1024.
+
+    Of a split artifact it times the first rank alone, without its collectives.
+    """
     sizes = [tuple(map(int, shape.split(","))) for shape in shapes or ("1,1,1024", "1,1024,1024")]
     image = Artifact(artifact).image(target)
+    own = tuple(launch for launch in image.plan.programs["text"] if launch.kernel not in COLLECTIVES)
+    image = dataclasses.replace(image, plan=image.plan._replace(programs={"text": own}))
     page_tokens = image.plan.caches["kv"].page_tokens
     tokens = max(1024, *(sequences * new for sequences, new, _ in sizes))
     device = CudaDevice(image, Limits(tokens, 256, 256, max(1024, *(context for *_, context in sizes))))

@@ -81,6 +81,7 @@ def lazy_checkpoint(model: RandomModel) -> _checkpoint.Checkpoint:
 @click.option("--lazy", is_flag=True, help="Compile straight from the generators, with no checkpoint on disk.")
 @click.option("--hollow", is_flag=True, help="Write only the headers, which is enough for qcompile --dry-run.")
 @click.option("--target", help="With --lazy: as for qcompile.")
+@click.option("--tp", type=int, default=1, help="With --lazy: as for qcompile.")
 def main(
     output: Path,
     shapes: Path | None,
@@ -91,16 +92,17 @@ def main(
     lazy: bool,
     hollow: bool,
     target: str | None,
+    tp: int,
 ) -> None:
     start = time.perf_counter()
-    if target and not lazy:
-        raise click.UsageError("--target needs --lazy.")
+    if (target or tp != 1) and not lazy:
+        raise click.UsageError(f"{'--target' if target else '--tp'} needs --lazy.")
     if lazy and hollow:
         raise click.UsageError("--lazy writes no checkpoint, so it cannot write a hollow one.")
     if not lazy and output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise click.UsageError(f"{output} already exists. Remove it, or choose another folder.")
     try:
-        options = _pipeline.Options.parse(target, output, tune_budget=0) if lazy else None
+        options = _pipeline.Options.parse(target, output, tune_budget=0, tp=tp) if lazy else None
         model = RandomModel.make(shape, shapes, format, layers, seed)
         if options:
             with _console.progress() as progress:

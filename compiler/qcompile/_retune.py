@@ -11,6 +11,7 @@ from qcompile._progress import Progress
 from qcompile._tune.tuner import Settings, Tuner
 from qrun import RunError, load
 from qrun._artifact import REPORT, WEIGHT_ALIGNMENT, Artifact
+from qrun._ranks import placement
 from qrun._version import VERSION
 
 
@@ -24,13 +25,22 @@ def retune(path: Path, output: Path, settings: Settings, progress: Progress) -> 
             with _staging.staged(output) as folder:
                 report, sha256 = _write(folder, artifact, programs, _program.build_kernels(programs, progress))
                 for present in filter(None, (program.tuner.present for program in programs)):
-                    # This runs the self-test. The ranks of a split artifact each choose a card of their own.
-                    device = present.device if artifact.split.ranks == 1 else present.device.partition(":")[0]
-                    load(folder.path, device, max_num_seqs=1).close()
+                    if device := _device_for(artifact, present.device):
+                        load(folder.path, device, max_num_seqs=1).close()  # runs the self-test
     except RunError as error:
         raise CompileError(str(error)) from None
     progress.weights_reused = dict.fromkeys(_program.weights_files(programs), True)
     return _writer.Compiled(output, report, sha256)
+
+
+def _device_for(artifact: Artifact, present: str) -> str | None:
+    """One card can tune a split artifact, but it takes a card for each rank to run it."""
+    if artifact.split.ranks == 1 or present == "cpu":
+        return present
+    try:
+        return ",".join(placement.choose(artifact, "cuda")[1])
+    except RunError:
+        return None
 
 
 def _restore(artifact: Artifact, target: str, settings: Settings) -> Program:
