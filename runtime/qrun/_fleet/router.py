@@ -9,13 +9,14 @@ from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, R
 from qrun._fleet.prefixes import Affinity
 
 _SEND_SECONDS = 10  # Ray says nothing of a request that is cancelled between the choice and the sending
+_INSIST_SECONDS = 2  # Ray passes over a replica that takes 0.1 s to answer a probe, which is not worth a cache
 
 
 class PrefixRouter(RequestRouter):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._affinity = Affinity()
-        # Ray counts a request once it is sent, by when a whole burst may have been given to one replica.
+        # Ray's own counts will not do: they miss a burst until it has been sent, and can be stale for seconds.
         self._chosen: dict[str, tuple[str, float]] = {}  # by request: its replica, and when to give up on it
 
     async def choose_replicas(
@@ -30,16 +31,14 @@ class PrefixRouter(RequestRouter):
         now = time.monotonic()
         self._chosen = {key: entry for key, entry in self._chosen.items() if key != request and entry[1] > now}
         own = Counter(name for name, _ in self._chosen.values())
-        loads = {
-            name: max(own[name], self.replica_queue_len_cache.get(each.replica_id) or 0)  # that has other gateways' too
-            for name, each in replicas.items()
-            if name not in ask.avoid
-        }
+        loads = {name: own[name] for name in replicas if name not in ask.avoid}
         if not loads:
             return []
         best = self._affinity.choose(ask.marks, loads)
         self._affinity.note(best, ask.marks)
         self._chosen[request] = best, now + _SEND_SECONDS
+        if time.time() - pending_request.created_at < _INSIST_SECONDS:
+            return [[replicas[best]]]
         return [[replicas[best]], [replicas[name] for name in loads if name != best]]
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
