@@ -116,6 +116,25 @@ def test_a_frozen_rank_is_given_up_on(split, monkeypatch):
             engine.logits([1, 2, 3])
 
 
+def in_every_rank(monkeypatch, statements):
+    monkeypatch.setattr(processes, "_MAIN", processes._MAIN.replace("from qrun", f"{statements}; from qrun"))
+
+
+def test_a_slow_rank_is_waited_for(split, monkeypatch):
+    pause = "lambda *given, usual=d.logits: (time.sleep(9 * (given[1] == 3)), usual(*given))[1]"
+    in_every_rank(monkeypatch, f"import time; from qrun._devices.cpu import CpuDevice as d; d.logits = {pause}")
+    with qrun.load(split) as engine:
+        monkeypatch.setattr(wire, "SILENCE_SECONDS", 6)
+        assert np.isfinite(engine.logits([1, 2, 3])).all()
+
+
+def test_ranks_that_never_find_each_other_give_up(split, monkeypatch):
+    lost = "from qrun._ranks import member, wire; wire.connect = lambda *_: time.sleep(600)"
+    in_every_rank(monkeypatch, f"import time; {lost}; member._STALL_SECONDS = 1")
+    with pytest.raises(qrun.RunError, match="has waited 1 s for its GPU or for other ranks"):
+        qrun.load(split)
+
+
 def test_a_rank_that_cannot_start_says_why(split, tmp_path):
     copy = shutil.copytree(split, tmp_path / "artifact")
     with Artifact(copy).image("cpu", 2).weights.open("r+b") as file:
