@@ -84,12 +84,12 @@ def test_the_server_needs_nothing_of_its_folder_once_started(artifact, bare):
         assert server.process.wait(30) == 0
 
 
-def test_another_qrun_is_never_used(pristine, tmp_path):
+def test_another_qrun_is_never_used(artifact, tmp_path):
     (tmp_path / "qrun").mkdir()
     (tmp_path / "qrun/__init__.py").write_text("raise SystemExit('the wrong qrun')")
     options = {"env": os.environ | {"PYTHONPATH": str(tmp_path)}, "cwd": tmp_path}
-    assert "the wrong qrun" in serving.qrun(pristine, "--check", **options).stderr
-    assert "Self-test: passed" in python(pristine, "--check", **options).stdout
+    assert "the wrong qrun" in serving.qrun(artifact, "--check", **options).stderr
+    assert "Self-test: passed" in python(artifact, "--check", **options).stdout
 
 
 def test_it_runs_read_only_and_offline(pristine, bare, tmp_path):
@@ -102,24 +102,24 @@ def test_it_runs_read_only_and_offline(pristine, bare, tmp_path):
     assert "Self-test: passed" in done.stdout, done.stderr
 
 
-def test_bytecode_is_cached_and_damage_to_it_is_harmless(pristine, tmp_path, monkeypatch):
+def test_bytecode_is_cached_and_damage_to_it_is_harmless(artifact, tmp_path, monkeypatch):
     monkeypatch.setenv("QCOMPILE_CACHE", str(tmp_path))
-    want, cached = python(pristine, "--info").stdout, snapshot(tmp_path)
+    want, cached = python(artifact, "--info").stdout, snapshot(tmp_path)
     dates = {entry: entry.stat().st_mtime_ns for entry in (tmp_path / "bytecode").iterdir()}
-    assert python(pristine, "--info").stdout == want and len(dates) > 5
+    assert python(artifact, "--info").stdout == want and len(dates) > 5
     assert all(entry.stat().st_mtime_ns == date for entry, date in dates.items())
     for entry in dates:
         flip_byte(entry, -40)
-    assert python(pristine, "--info").stdout == want and snapshot(tmp_path).keys() == cached.keys()
+    assert python(artifact, "--info").stdout == want and snapshot(tmp_path).keys() == cached.keys()
 
 
 @pytest.mark.parametrize("absent", ["llguidance", "yarl"])
-def test_a_missing_requirement_is_named_with_the_command(pristine, tmp_path, absent):
+def test_a_missing_requirement_is_named_with_the_command(artifact, tmp_path, absent):
     interpreter = environment(tmp_path / "env", {pin.name for pin in pins(["cpu"])} - {absent})
-    done = python(pristine, "--port", 0, interpreter=interpreter)
+    done = python(artifact, "--port", 0, interpreter=interpreter)
     message, command = done.stderr.splitlines()
     assert done.returncode == 1 and f"lacks {absent}." in message
-    assert shlex.split(command) == [str(interpreter), "-m", "pip", "install", "-r", str(pristine / "requirements.txt")]
+    assert shlex.split(command) == [str(interpreter), "-m", "pip", "install", "-r", str(artifact / "requirements.txt")]
 
 
 def test_every_damaged_file_is_refused_by_name(artifact, bare):

@@ -47,7 +47,7 @@ def test_the_command_gives_the_same_bytes_from_anywhere(tiny, pristine, tmp_path
         (["MODEL", "--target", "cpu,sm61"], "sm61"),
         (["MODEL", "--dtype", "fp8"], "Unknown dtype 'fp8'"),
         (["MODEL", "--quantize", "int3"], "Use int8 or int4"),
-        (["MODEL", "--tp", "2"], "--tp"),
+        (["MODEL", "--tp", "0"], "--tp is 0"),
     ],
 )
 def test_bad_input_gets_a_short_message_and_leaves_nothing(tiny, tmp_path, arguments, message):

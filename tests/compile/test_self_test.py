@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import qrun
-from qcompile import _checkpoint, _pipeline, _program
+from qcompile import _checkpoint, _pipeline, _split
 from qcompile._fuse import fuse
 from qcompile._progress import Progress
 from qcompile._stages import ExpertsStage, ProjectStage
@@ -47,7 +47,7 @@ def test_a_fault_in_repacking_fails_it(tiny, tmp_path, monkeypatch, damage, matr
             return stage
         return replace(stage, weight=replace(stage.weight, read=lambda *span: damage(stage.weight.read(*span))))
 
-    monkeypatch.setattr(_program, "fuse", lambda *arguments: [spoil(stage) for stage in fuse(*arguments)])
+    monkeypatch.setattr(_split, "fuse", lambda *arguments: [spoil(stage) for stage in fuse(*arguments)])
     path = compile_graph(tiny, random_graph(), tmp_path / "spoiled")
     Artifact(path).verify()
     with pytest.raises(RunError, match="self-test failed on cpu in prefill"):
@@ -75,7 +75,7 @@ def halve_the_routing_bias(stage):
     [(weaken_the_router, "at router 1, the logits are"), (halve_the_routing_bias, "at router 0, it takes the wrong")],
 )
 def test_a_fault_in_a_router_fails_it(tiny, tmp_path, monkeypatch, spoil, message):
-    monkeypatch.setattr(_program, "fuse", lambda *arguments: [spoil(stage) for stage in fuse(*arguments)])
+    monkeypatch.setattr(_split, "fuse", lambda *arguments: [spoil(stage) for stage in fuse(*arguments)])
     with pytest.raises(RunError, match=f"in prefill: {message}"):
         qrun.load(compile_graph(tiny, FAMILIES["latent"](), tmp_path / "spoiled"))
 

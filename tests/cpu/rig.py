@@ -2,16 +2,15 @@
 
 import platform
 from itertools import count
-from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 from qcompile._matrix import Matrix
-from qcompile._stages import GATE_RUN, Edge, EmbedStage
-from qcompile._targets.cpu import lower
+from qcompile._stages import Edge, EmbedStage
+from qcompile._targets.cpu import lower_ranks
 from qcompile_kernels.build import build
-from qcompile_kernels.cpu.library import MACHINES, Library
+from qcompile_kernels.cpu.library import MACHINES
 from qcompile_kernels.encoding import STORAGE, Block, Encoding
 from qrun._artifact import WEIGHT_ALIGNMENT, Image
 from qrun._devices.cpu import CpuDevice
@@ -67,8 +66,7 @@ def make_images(models, folder, machine=None):
 
     Unless `machine` is given, the instruction sets that this processor cannot run are not built.
     """
-    with patch("qcompile._targets.cpu.program.Library", return_value=Library(GATE_RUN)):
-        lowered = [lower(stages, machine or platform.machine()) for stages in models.values()]
+    lowered = lower_ranks(list(models.values()), machine or platform.machine())
     *sets, pool = lowered[-1].sources
     binaries = _build([pool], folder)
     if machine is None:

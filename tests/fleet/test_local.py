@@ -14,6 +14,7 @@ import pytest
 
 import qrun
 from support.fleets import ENDLESS, PATIENCE, Fleet, eventually, paused
+from support.marks import slow
 
 KEY, ORIGIN = "secret", "https://example.com"
 WITH_KEY = {"Authorization": f"Bearer {KEY}"}
@@ -194,6 +195,7 @@ def test_a_bundle_scales_up_under_load_from_its_own_wheel_and_ctrl_c_ends_it(art
         eventually(lambda: not fleet.members())
 
 
+@slow
 def test_a_signal_while_ray_starts_leaves_no_process(artifact):
     with Fleet(artifact, "--ray", ready=None) as fleet:
         eventually(lambda: any("raylet/raylet" in each.command for each in fleet.members()))

@@ -32,7 +32,7 @@ PLAN = Plan(
 
 class MemoryOnly(EmulatedDriver):
     def __init__(self, index):
-        self._allocations, self._memory_bytes = {}, 1 << 30
+        self.name, self.capability, self._allocations, self._memory_bytes = "memory", 90, {}, 1 << 30
 
 
 @pytest.mark.parametrize("short_limit", [0, 2])

@@ -154,11 +154,11 @@ def test_logits_that_are_not_finite_are_an_error(engine, monkeypatch):
     ],
 )
 def test_choice_of_device(monkeypatch, targets, gpus, device, outcome):
-    def image(target):
-        return SimpleNamespace(plan=SimpleNamespace(capabilities=(int(target[2:]),), ptx=False))
+    def plan(target):
+        return SimpleNamespace(capabilities=(int(target[2:]),), ptx=False)
 
     monkeypatch.setattr("qrun._devices.cuda_driver.capabilities", lambda: gpus)
-    built = SimpleNamespace(path="model", targets=targets, image=image)
+    built = SimpleNamespace(path="model", targets=targets, plan=plan)
     if isinstance(outcome, tuple):
         assert _devices.choose(built, device) == outcome
     else:

@@ -159,7 +159,7 @@ def test_the_self_test_sees_damage_on_the_last_rank(split, tmp_path, tensor, fau
 def test_ranks_run_the_artifacts_own_runtime(split, tmp_path):
     (tmp_path / "qrun").mkdir()
     (tmp_path / "qrun/__init__.py").write_text("raise SystemExit('another qrun')")
-    result = python(split, "--check", env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    result = python("-B", split, "--check", env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert result.returncode == 0, result.stderr
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from qcompile._graph import Vector
 from qcompile._matrix import Matrix
-from qcompile._stages import GATE_RUN, SAMPLED, Edge
+from qcompile._stages import SAMPLED, Edge
 from qcompile._targets.draft import NULL, Choose, Draft
 from qcompile_kernels.activation import Activation
 from qcompile_kernels.cpu.attention import PAGE_TOKENS
@@ -19,10 +19,10 @@ Parameter = Argument | int | float
 
 
 class Program(Draft):
-    def __init__(self, machines: Sequence[str], choose: Choose, library: Library | None = None) -> None:
+    def __init__(self, machines: Sequence[str], choose: Choose, library: Library) -> None:
         self.prefixes = prefixes(machines)
         super().__init__(PAGE_TOKENS, choose)
-        self.library = library or Library(GATE_RUN)
+        self.library = library
         self.roundings: dict[Edge, tuple[int, int]] = {}  # the block and middle of an edge's fresh int8 copy
         self.rounded_blocks: set[int] = set()
         self.unrounded: set[str] = set()  # the kinds of quantized weights that have no integer dot product
