@@ -226,10 +226,10 @@ def test_the_pins_are_complete_and_have_wheels(pip, tmp_path, machine, version):
 
 
 @slow
-def test_a_fresh_install_of_the_pins_serves_and_is_small(pip, pristine, tmp_path):
+def test_a_fresh_install_of_the_pins_serves_and_is_small(pip, artifact, tmp_path):
     interpreter = environment(tmp_path / "env")
-    done = pip("--python", interpreter, "install", "-r", tmp_path / "requirements.txt", pristine / _bundle.WHEEL)
+    done = pip("--python", interpreter, "install", "-r", tmp_path / "requirements.txt", artifact / _bundle.WHEEL)
     assert done.returncode == 0, done.stderr
     assert 50e6 < installed_bytes(tmp_path / "env") < 250e6
-    with serving.Server(pristine, command=[interpreter]) as server:
+    with serving.Server(artifact, command=[interpreter]) as server:
         assert server.ask("/v1/chat/completions", CHAT)[1]["usage"]["completion_tokens"] > 0

@@ -34,9 +34,8 @@ def common(
     ranked = []
     for target in targets:
         plan = artifact.plan(target)
-        able = sorted((each not in plan.capabilities, gpu) for gpu, each in present.items() if _runs(plan, each))[
-            :count
-        ]
+        running = (gpu for gpu, capability in present.items() if _runs(plan, capability))
+        able = sorted((present[gpu] not in plan.capabilities, gpu) for gpu in running)[:count]
         if len(able) == count:
             ranked.append((sum(ptx for ptx, _ in able), -plan.capabilities[0], target, sorted(gpu for _, gpu in able)))
     return min(ranked)[2:] if ranked else None
