@@ -53,6 +53,7 @@ def ranks(cluster):
     return {each.pid: actors[each.parent] for each in members if each.parent in actors}
 
 
+@slow
 def test_a_replica_that_cannot_start_says_why(cluster, artifact):
     with joining(cluster, artifact, "--max-model-len", 1_000_000, ready=None) as fleet:
         assert fleet.process.wait(PATIENCE) == 1

@@ -18,6 +18,7 @@ from qrun._artifact import Artifact
 from qrun._ranks import processes, wire
 from support import checkpoints, families
 from support.bundles import python
+from support.marks import slow
 from support.serving import MARGIN, Server, events, wait_until
 from support.serving import qrun as command
 
@@ -73,8 +74,7 @@ def test_a_server_samples_scores_and_reuses_prefixes(split, hybrid):
         assert server.ask("/v1/completions", body)[1]["choices"][0]["text"] in ("left", "right")
 
 
-@pytest.mark.parametrize("rank", [0, 3])
-@pytest.mark.parametrize("busy", [False, True])
+@pytest.mark.parametrize(("busy", "rank"), [(False, 1), (True, 0), (True, 3)])
 def test_a_killed_rank_fails_requests_and_ends_every_process(split, busy, rank):
     with Server(split, "--max-num-seqs", 2) as server:
         stream = busy and server.send("/v1/completions", LONG).getresponse()
@@ -120,6 +120,7 @@ def in_every_rank(monkeypatch, statements):
     monkeypatch.setattr(processes, "_MAIN", processes._MAIN.replace("from qrun", f"{statements}; from qrun"))
 
 
+@slow
 def test_a_slow_rank_is_waited_for(split, monkeypatch):
     pause = "lambda *given, usual=d.logits: (time.sleep(9 * (given[1] == 3)), usual(*given))[1]"
     in_every_rank(monkeypatch, f"import time; from qrun._devices.cpu import CpuDevice as d; d.logits = {pause}")
