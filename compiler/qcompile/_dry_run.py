@@ -10,7 +10,6 @@ from qcompile import _fitting, _names, _pipeline, _report, _staging, _targets
 from qcompile._checkpoint import Checkpoint, collector_paused
 from qcompile._errors import CompileError
 from qcompile._matrix import Matrix
-from qcompile._program import Program
 from qcompile._progress import size_text
 from qcompile._stages import EmbedStage, ExpertsStage, ProjectStage, Stage
 from qcompile._weights import Stored
@@ -31,21 +30,12 @@ def survey(model: str | PathLike[str], options: _pipeline.Options, context: int 
         )
     output = options.output or _pipeline.default_output(checkpoint.name, options.targets)
     _staging.check_output(output)
-    programs = [_pipeline.program_for(checkpoint, target, options) for target in options.targets]
-    context = context or graph.context
-
-    def fit(program: Program) -> list[dict[str, Any]]:
-        def divided(split: Split) -> Program:
-            return _pipeline.program_for(checkpoint, program.target, replace(options, split=split))
-
-        return _fitting.by_card(program, divided, context)
-
     facts = _report.model(checkpoint, options.targets)
     return facts | {
         "notes": [*facts["notes"], UNCHECKED, *[UNFETCHED] * any(map(_tables_unread, checkpoint.stored.values()))],
         "output": str(output),
         "tensors": _tensors(checkpoint),
-        "targets": {program.target: _target(program, context) | {"cards": fit(program)} for program in programs},
+        "targets": {each: _target(checkpoint, each, options, context or graph.context) for each in options.targets},
     }
 
 
@@ -71,7 +61,11 @@ def _order_unread(stored: Stored) -> bool:
     return any(tensor.file.fetch and tensor.name.endswith("g_idx") for tensor in stored.tensors)
 
 
-def _target(program: Program, context: int) -> dict[str, Any]:
+def _target(checkpoint: Checkpoint, target: str, options: _pipeline.Options, context: int) -> dict[str, Any]:
+    def divided(split: Split) -> list[dict[str, int]]:
+        return _fitting.memory(_pipeline.program_for(checkpoint, target, replace(options, split=split)), context)
+
+    program = _pipeline.program_for(checkpoint, target, options)
     facts, ranks = _report.target(program, [rank.plan() for rank in program.ranks]), _fitting.memory(program, context)
     padding = {}
     for stage in program.ranks[0].stages:
@@ -80,7 +74,8 @@ def _target(program: Program, context: int) -> dict[str, Any]:
             if padded != shape:
                 padding[_short(matrix.name)] = {"shape": shape, "padded": padded}
     fullest = max(ranks, key=lambda sizes: sizes["total_bytes"])
-    return facts | {"padding": padding, "memory": {"context": context, **fullest, "ranks": ranks}}
+    memory = {"context": context, **fullest, "ranks": ranks}
+    return facts | {"padding": padding, "memory": memory, "cards": _fitting.by_card(target, ranks, divided)}
 
 
 def _tiled(stage: Stage) -> list[Matrix]:

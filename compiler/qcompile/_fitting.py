@@ -1,6 +1,6 @@
 """The memory that each rank needs, and which split would fit a target's usual cards. It works on shapes alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -45,19 +45,20 @@ def memory(program: Program, context: int) -> list[dict[str, int]]:
     return ranks
 
 
-def by_card(program: Program, divided: Callable[[Split], Program], context: int) -> list[dict[str, Any]]:
-    """For each size of card, whether the program fits, and if not, the least split that does."""
-    ranks = memory(program, context)
+def by_card(
+    target: str, ranks: Sequence[dict[str, int]], divided: Callable[[Split], Sequence[dict[str, int]]]
+) -> list[dict[str, Any]]:
+    """For each size of card, whether the ranks' `memory` fits, and if not, the least split whose memory does."""
 
     @cache
     def fullest(split: Split) -> float:
         try:
-            return max(rank["total_bytes"] for rank in memory(divided(split), context))
+            return max(rank["total_bytes"] for rank in divided(split))
         except CompileError:  # too few layers
             return float("inf")
 
     cards = []
-    for size in _CARDS.get(program.target, ()):
+    for size in _CARDS.get(target, ()):
         room = size * 1e9 * Limits.memory_fraction
         card: dict[str, Any] = {"gigabytes": size, "fits": all(rank["total_bytes"] <= room for rank in ranks)}
         if not card["fits"]:

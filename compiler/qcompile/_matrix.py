@@ -32,9 +32,13 @@ class Matrix:
     def code_bytes(self) -> int:
         return self.rows * self.columns * self.encoding.bits // 8
 
+    @property
+    def block_rows(self) -> int:
+        return max(BLOCK_WEIGHTS // self.columns, 1)
+
     def spans(self, multiple: int = 1) -> list[tuple[int, int]]:
         """Row ranges small enough to stream, each starting on a multiple of `multiple`."""
-        step = max(BLOCK_WEIGHTS // self.columns // multiple, 1) * multiple
+        step = max(self.block_rows // multiple, 1) * multiple
         return [(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
 
 
@@ -62,9 +66,13 @@ def pick(matrix: Matrix, name: str, rows: range | NDArray[np.int64]) -> Matrix:
 
     def read(start: int, stop: int) -> Block:
         wanted = np.asarray(rows[start:stop])
-        low = int(wanted.min())
-        block = matrix.read(low, int(wanted.max()) + 1)
-        return block if isinstance(rows, range) and rows.step == 1 else block[wanted - low]
+        if isinstance(rows, range) and rows.step == 1:
+            return matrix.read(int(wanted[0]), int(wanted[-1]) + 1)
+        blocks = []  # scattered rows may span far more than one block of the whole matrix
+        for run in np.split(wanted, np.flatnonzero(np.diff((wanted - wanted.min()) // matrix.block_rows)) + 1):
+            low = int(run.min())
+            blocks.append(matrix.read(low, int(run.max()) + 1)[run - low])
+        return Block.join(blocks)
 
     return Matrix(name, len(rows), matrix.columns, matrix.encoding, read, matrix.order, matrix.parent or matrix)
 

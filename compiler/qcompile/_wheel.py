@@ -11,7 +11,6 @@ import qrun
 from qrun._fleet.command import REQUIREMENT as RAY_REQUIREMENT
 from qrun._version import VERSION
 
-NAME = f"qrun-{VERSION}-py3-none-any.whl"
 OLDEST_PYTHON = (3, 11)
 # By the name that each is imported under. The tests hold these to pyproject.toml, and to the bundle's pins.
 REQUIREMENTS = {

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qcompile import CompileError
+from qcompile import CompileError, _matrix
 from qcompile._dtypes import resolve
 from qcompile._matrix import Matrix
 from qcompile._reference import evaluate
@@ -81,11 +81,11 @@ def test_groups_shrink_no_further_than_the_cut_needs(encoding, inputs, expected)
 
 
 def test_scattered_rows_are_read_a_block_at_a_time(monkeypatch):
-    monkeypatch.setattr(matrices, "BLOCK_WEIGHTS", 640)
+    monkeypatch.setattr(_matrix, "BLOCK_WEIGHTS", 640)
     block, _ = random_block(np.random.default_rng(0), INT8, 200, 64)
     spans, rows = [], np.sort(np.random.default_rng(0).choice(200, 50, replace=False))
     matrix = replace(matrix_of(block), read=lambda start, stop: spans.append(stop - start) or block[start:stop])
-    np.testing.assert_array_equal(whole(matrices.rows_of(matrix, rows)), block.weights()[rows])
+    np.testing.assert_array_equal(whole(_matrix.pick(matrix, "some", rows)), block.weights()[rows])
     np.testing.assert_array_equal(whole(matrices.columns_of(matrix, range(32, 64))), block.weights()[:, 32:])
     assert max(spans) == 10
 

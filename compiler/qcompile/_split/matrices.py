@@ -1,15 +1,16 @@
-"""Some rows or columns of a matrix. No weight changes: a group that is cut has its scale repeated."""
+"""Some columns of a matrix. No weight changes: a group that is cut has its scale repeated."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from qcompile._matrix import BLOCK_WEIGHTS, Matrix
+from qcompile._matrix import Matrix
 from qcompile_kernels.encoding import Array, Block, Encoding
 
 Indices = range | NDArray[np.int64]  # rising
@@ -36,10 +37,6 @@ class _Columns(NamedTuple):
             *(taken(table, self.groups) for table in (block.scales, block.offsets)),
             *(taken(table, self.outer_groups) for table in (block.outer_scales, block.outer_offsets)),
         )
-
-
-def rows_of(matrix: Matrix, rows: Indices) -> Matrix:
-    return replace(matrix, rows=len(rows), read=_reader(matrix, rows, lambda block: block), parent=_stored(matrix))
 
 
 def inputs_of(matrix: Matrix, stored: range) -> Indices:
@@ -69,9 +66,13 @@ def columns_of(matrix: Matrix, inputs: Indices) -> Matrix:
         order = padded
     elif matrix.order is None:
         order = None
-    read = _reader(matrix, range(matrix.rows), chosen.of)
+
+    def read(start: int, stop: int) -> Block:
+        cuts = [*range(start, stop, matrix.block_rows), stop]  # a block of these rows is several of the whole ones
+        return Block.join([chosen.of(matrix.read(*span)) for span in pairwise(cuts)])
+
     permutation = None if order is None else order.astype(np.int32)
-    return Matrix(matrix.name, matrix.rows, width, chosen.encoding, read, permutation, _stored(matrix))
+    return Matrix(matrix.name, matrix.rows, width, chosen.encoding, read, permutation, matrix.parent or matrix)
 
 
 def zeroed(matrix: Matrix) -> Matrix:
@@ -79,24 +80,6 @@ def zeroed(matrix: Matrix) -> Matrix:
         return matrix.read(0, 1).padded(1 + stop - start, matrix.columns)[1:]
 
     return replace(matrix, read=read)
-
-
-def _stored(matrix: Matrix) -> Matrix:
-    return matrix.parent or matrix
-
-
-def _reader(matrix: Matrix, rows: Indices, cut: Callable[[Block], Block]) -> Callable[[int, int], Block]:
-    """Reads no more of the whole matrix at a time than one of its own blocks."""
-    most = max(BLOCK_WEIGHTS // matrix.columns, 1)
-
-    def read(start: int, stop: int) -> Block:
-        wanted, blocks = np.asarray(rows[start:stop]), []
-        for run in np.split(wanted, np.flatnonzero(np.diff((wanted - wanted[0]) // most)) + 1):
-            block = matrix.read(int(run[0]), int(run[-1]) + 1)
-            blocks.append(cut(block if len(block.codes) == len(run) else block[run - run[0]]))
-        return Block.join(blocks)
-
-    return read
 
 
 @lru_cache(256)  # thousands of experts are cut alike

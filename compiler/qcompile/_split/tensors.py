@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qcompile._architectures.builder import part
 from qcompile._graph import (
     Affine,
     Attention,
@@ -24,10 +25,10 @@ from qcompile._graph import (
     Operation,
     Rope,
     Value,
-    Vector,
 )
+from qcompile._matrix import Matrix, pick
 from qcompile._split import shares
-from qcompile._split.matrices import Indices, columns_of, inputs_of, rows_of, zeroed
+from qcompile._split.matrices import Indices, columns_of, inputs_of, zeroed
 
 
 class Shard(NamedTuple):
@@ -105,14 +106,14 @@ class _Cutter:
         own, shared = self.heads(attention.output, attention.query.width // size, attention.key.width // size)
         self.keep(_spread(own, size), attention.output, attention.query, attention.gate)
         self.keep(_spread(shared, size), attention.key, attention.value)
-        self.changes[attention] = {"sinks": _taken(attention.sinks, own)}
+        self.changes[attention] = {"sinks": None if attention.sinks is None else attention.sinks[own]}
 
     def latent_attention(self, attention: LatentAttention) -> None:
         latent = attention.latent
         own, _ = self.heads(attention.output, latent.heads, 1)
         self.keep(_spread(own, latent.plain + latent.turned), attention.query)
         self.keep(values := _spread(own, latent.value_size), attention.output)
-        key_up, value_up = rows_of(latent.key_up, _spread(own, latent.rank)), rows_of(latent.value_up, values)
+        key_up, value_up = _rows(latent.key_up, _spread(own, latent.rank)), _rows(latent.value_up, values)
         self.changes[attention] = {"latent": replace(latent, heads=len(own), key_up=key_up, value_up=value_up)}
 
     def delta_net(self, net: DeltaNet) -> None:
@@ -150,7 +151,7 @@ class _Cutter:
     def rewritten(self, operation: Operation) -> Operation:
         changes = self.changes.get(operation, {})
         if isinstance(operation, Embed):
-            changes = {"table": rows_of(operation.table, self.tokens)}
+            changes = {"table": _rows(operation.table, self.tokens)}
         elif isinstance(operation, Linear):
             affine = Affine(operation.weight, operation.bias)
             if operation.output in self.kept:
@@ -173,9 +174,9 @@ def _spread(heads: Indices, size: int) -> Indices:
     return (heads[:, None] * size + np.arange(size)).ravel()
 
 
-def _taken(vector: Vector | None, places: Indices) -> Vector | None:
-    return None if vector is None else vector[np.asarray(places)]
+def _rows(whole: Matrix, rows: Indices) -> Matrix:
+    return pick(whole, whole.name, rows)
 
 
 def _outputs(whole: Affine, rows: Indices) -> Affine:
-    return Affine(rows_of(whole.weight, rows), _taken(whole.bias, rows))
+    return part(whole, whole.weight.name, rows)

@@ -1,7 +1,6 @@
 """Start a rank's process, and end it. It also ends itself, when its leader hangs up or its parent is gone."""
 
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -9,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from qrun._artifact import WHEEL
-from qrun._errors import RunError
+from qrun._errors import RunError, ending_text
 from qrun._ranks import wire
 
 KEY_VARIABLE = "QRUN_RANK_KEY"
@@ -39,12 +38,9 @@ class Process:
     def ending(self, patience: float) -> str | None:
         """How it ended, if it does so in time."""
         try:
-            status = self._process.wait(patience)
+            return ending_text(self._process.wait(patience))
         except subprocess.TimeoutExpired:
             return None
-        if status < 0:
-            return f"was ended by signal {-status} ({signal.strsignal(-status)})"
-        return f"exited with status {status}"
 
     def kill(self) -> None:
         self._process.kill()

@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from qrun._artifact import Artifact
-from qrun._errors import RunError
+from qrun._errors import RunError, ending_text
 from qrun._options import Options
 from qrun._server.wire import READ_SIZE, Failed, Inbox, Ready, frame
 
@@ -56,9 +56,7 @@ class Worker:
                 self._status = os.waitstatus_to_exitcode(status)
             else:
                 time.sleep(0.005)
-        if self._status < 0:
-            return f"was ended by signal {-self._status} ({signal.strsignal(-self._status)})"
-        return f"exited with status {self._status}"
+        return ending_text(self._status)
 
 
 def _live(artifact: Artifact, options: Options, connection: socket.socket, server: int) -> NoReturn:
