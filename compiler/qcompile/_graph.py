@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 from qcompile._matrix import Matrix
 from qcompile_kernels.activation import Activation
 from qcompile_kernels.gains import NO_GAINS, Gains
+from qrun._vision.settings import VisionSettings
 
 Vector = NDArray[np.float32]
+Gelu = Literal["gelu", "gelu_tanh"]
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Rope:
     frequencies: Vector
     gain: float = 1.0  # multiplies the elements that turn
     long_frequencies: Vector | None = None  # used instead at every position of a sequence past `Graph.long_rope`
+    axes: NDArray[np.int32] | None = None  # for each frequency, which of an image token's three positions it takes
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +76,8 @@ class Attention:
     cap: float = 0.0  # if set, a scaled score s becomes cap * tanh(s / cap)
     sinks: Vector | None = None  # for each head, one more score in the softmax, whose value is zero
     gate: Value | None = None  # if set, the result is multiplied by sigmoid(gate)
+    mutual: bool = False  # whether an image's tokens also see all of that image
+    cache_scales: tuple[float, float] | None = None  # the checkpoint's: an FP8 cache divides keys and values by these
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,6 +122,7 @@ class LatentAttention:
     query: Value
     compressed: Value
     latent: Latent
+    cache_scale: float | None = None  # as in Attention
 
     @property
     def inner(self) -> Value:
@@ -228,7 +234,104 @@ class Add:
     update: Value
 
 
-Operation = Embed | Norm | Linear | Rope | Attention | LatentAttention | DeltaNet | Gate | Experts | Add
+@dataclass(frozen=True, eq=False)
+class Carried:
+    """A draft's input: the RMS norm of the last residual stream of the model, or else of the draft's own last run."""
+
+    output: Value
+    weight: Vector
+    own_weight: Vector
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
+class Join:
+    """Two rows side by side."""
+
+    output: Value
+    first: Value
+    second: Value
+
+
+# A vision tower's values have a row for each patch of one image, and after Merge or Pool for each of its tokens.
+# The patches of a token are consecutive.
+
+
+@dataclass(frozen=True, eq=False)
+class Pixels:
+    """A patch's normalized pixels, as [channel, frame, row, column]."""
+
+    output: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """source + a square table of positions, stretched bilinearly so that its corners meet the corner patches."""
+
+    output: Value
+    source: Value
+    table: Vector  # [side, side, width]
+
+
+@dataclass(frozen=True, eq=False)
+class LayerNorm:
+    output: Value
+    source: Value
+    weight: Vector
+    bias: Vector
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
+class PatchAttention:
+    """Every patch sees every patch. With frequencies, which fill a quarter of a head, elements i and i + head_size / 2
+    of queries and keys first turn by angle i of: the patch's row times each frequency, then its column times each.
+    """
+
+    output: Value
+    query: Value
+    key: Value
+    value: Value
+    head_size: int
+    scale: float
+    frequencies: Vector | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Activate:
+    output: Value
+    source: Value
+    kind: Gelu
+
+
+@dataclass(frozen=True, eq=False)
+class Merge:
+    """The rows of a token's patches, side by side."""
+
+    output: Value
+    source: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """The mean of a token's `count` patches."""
+
+    output: Value
+    source: Value
+    count: int
+
+
+Operation = (
+    (Embed | Norm | Linear | Rope | Attention | LatentAttention | DeltaNet | Gate | Experts | Add)
+    | (Carried | Join)
+    | (Pixels | Place | LayerNorm | PatchAttention | Activate | Merge | Pool)
+)
+
+
+@dataclass(frozen=True)
+class Tower:
+    operations: tuple[Operation, ...]  # the last one writes what replaces the image tokens' embeddings, scale and all
+    settings: VisionSettings
 
 
 @dataclass(frozen=True)
@@ -238,6 +341,9 @@ class Graph:
     context: int  # the length that the model was trained for
     logit_cap: float = 0.0  # if set, a logit x becomes cap * tanh(x / cap)
     long_rope: int = 0  # if set, sequences of more tokens than this take their ropes' long frequencies
+    tower: Tower | None = None
+    # The multi-token head. From a token's Carried and the Embed of the next, the logits of the token after that.
+    draft: tuple[Operation, ...] = ()
 
 
 def matrices_of(operation: Operation) -> list[Matrix]:

@@ -6,11 +6,12 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from qcompile._graph import DeltaRule, Latent, Routing, Vector
+from qcompile._graph import DeltaRule, Gelu, Latent, Routing, Vector
 from qcompile._matrix import Matrix
 from qcompile_kernels.activation import Activation
 from qcompile_kernels.encoding import Float
 from qcompile_kernels.gains import NO_GAINS, Gains
+from qrun._plan import Rows
 
 GATE_RUN = 8  # a gated matrix alternates this many gate rows with as many up rows
 BANK_ROWS = 32  # each expert of a bank starts on a multiple of this, which suits every layout
@@ -23,12 +24,13 @@ class Edge:
     Only an edge that a projection reads may have a 16-bit type, and only on a GPU.
     """
 
-    role: str  # such as "residual", "normed" or "hidden"; targets know only "logits" and SAMPLED
+    role: str  # such as "residual", "normed" or "hidden"; targets know only NAMED_ROLES and SAMPLED
     width: int
     dtype: Float = "f32"
-    rows: Literal["tokens", "outputs"] = "tokens"  # a row for every token, or only for those that need logits
+    rows: Rows = "tokens"  # "outputs" are the tokens that need logits
 
 
+NAMED_ROLES = ("logits", "pixels", "embeddings", "spliced")  # the runtime finds their buffers by these names
 SAMPLED = Edge("sampled", 1, rows="outputs")  # the chosen tokens, which only a CollectiveStage names
 
 
@@ -136,6 +138,9 @@ class AttendStage:
     cap: float = 0.0
     sinks: Vector | None = None
     gated: bool = False
+    axes: NDArray[np.int32] | None = None
+    mutual: bool = False
+    fp8_scales: tuple[float, float] | None = None  # if set, the cache holds keys and values over these, in E4M3
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,6 +154,7 @@ class LatentStage:
     source: Edge
     latent: Latent
     cache_dtype: Float
+    fp8_scale: float | None = None  # as in AttendStage
 
 
 @dataclass(frozen=True, eq=False)
@@ -221,6 +227,69 @@ class CollectiveStage:
     ranks: tuple[int, ...]
 
 
+@dataclass(frozen=True, eq=False)
+class SpliceStage:
+    """Replace the float32 rows of the tokens that stand for images with their embeddings."""
+
+    output: Edge
+
+
+@dataclass(frozen=True, eq=False)
+class PixelsStage:
+    """output = the image's patches, in the output's type."""
+
+    output: Edge
+
+
+@dataclass(frozen=True, eq=False)
+class PlaceStage:
+    """output += each patch's position, as in the graph's Place. The output is float32."""
+
+    output: Edge
+    table: Vector
+
+
+@dataclass(frozen=True, eq=False)
+class LayerNormStage:
+    """The source is float32. An output of "image_tokens" has the normed rows of each token's patches side by side."""
+
+    output: Edge
+    source: Edge
+    scaling: Scaling
+    bias: Vector
+
+
+@dataclass(frozen=True, eq=False)
+class PatchAttendStage:
+    """The float32 source holds all queries, then keys and values. The options are those of PatchAttention."""
+
+    output: Edge
+    source: Edge
+    heads: int
+    head_size: int
+    scale: float
+    frequencies: Vector | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class ActivateStage:
+    """The source is float32."""
+
+    output: Edge
+    source: Edge
+    kind: Gelu
+
+
+@dataclass(frozen=True, eq=False)
+class PoolStage:
+    """Each of the output's "image_tokens" is the mean of `count` of the source's "patches". Both are float32."""
+
+    output: Edge
+    source: Edge
+    count: int
+
+
+VisionStage = SpliceStage | PixelsStage | PlaceStage | LayerNormStage | PatchAttendStage | ActivateStage | PoolStage
 Stage = (
     EmbedStage
     | NormStage
@@ -235,6 +304,7 @@ Stage = (
     | ExpertsStage
     | CopyStage
     | CollectiveStage
+    | VisionStage
 )
 
 

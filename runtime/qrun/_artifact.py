@@ -12,6 +12,7 @@ from qrun._errors import RunError
 from qrun._plan import Plan
 from qrun._split import Split
 from qrun._version import VERSION
+from qrun._vision.settings import VisionSettings
 
 FORMAT = 2
 MANIFEST = "manifest.json"
@@ -21,6 +22,9 @@ REPORT = "report.json"
 SELF_TEST = "self_test.npz"
 TOKENIZER = "text/tokenizer.json"
 TEXT_SETTINGS = "text/settings.json"
+VISION_SETTINGS = "vision/settings.json"
+VISION_TEST = "vision/self_test.npz"
+FP8 = ".fp8"  # ends the suffix of a plan whose cache is E4M3, and the name of its target in the self-test
 WEIGHT_ALIGNMENT = 256
 _MAX_HEADER = 100_000_000  # the safetensors format's own limit
 
@@ -113,6 +117,9 @@ class Artifact:
 
     def text_settings(self) -> TextSettings:
         return TextSettings(**json.loads(self.read(TEXT_SETTINGS)))
+
+    def vision_settings(self) -> VisionSettings | None:
+        return VisionSettings(**json.loads(self.read(VISION_SETTINGS))) if VISION_SETTINGS in self._files else None
 
     def plan(self, target: str, rank: int = 0) -> Plan:
         if target not in self.targets:

@@ -18,7 +18,7 @@ from qrun._artifact import Artifact
 from qrun._errors import RunError
 from qrun._fleet.spec import Front, Replicas
 from qrun._locate import locate
-from qrun._options import Options, flag
+from qrun._options import CACHE_DTYPES, SPECULATIONS, Options, flag
 from qrun._version import VERSION
 
 MODES = ("prompt", "chat", "check", "bench", "info")
@@ -90,6 +90,14 @@ def _ray_address(text: str) -> str:
 @click.option("--max-num-batched-tokens", type=int, metavar="N", help="Tokens in a step. Default: 2048, 512 on a CPU.")
 @click.option("--gpu-memory-utilization", type=float, metavar="F", help="The share of the GPU to use. Default: 0.9.")
 @click.option("--kv-cache-memory-bytes", type=_byte_count, metavar="SIZE", help="The most for the cache, such as 2GiB.")
+@click.option("--kv-cache-dtype", type=click.Choice(CACHE_DTYPES), default="auto", help="fp8 holds twice the tokens.")
+@click.option(
+    "--speculate",
+    type=click.Choice(SPECULATIONS),
+    default="off",
+    help="Guess tokens from the prompt, or with the model's multi-token head. Replies stay the same. Default: off.",
+)
+@click.option("--max-image-tokens", type=int, metavar="N", help="Shrink larger images. Default: 4096, 1024 on a CPU.")
 @click.option(
     "--enable-prefix-caching/--no-enable-prefix-caching",
     "prefix_caching",

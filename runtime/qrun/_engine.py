@@ -31,6 +31,9 @@ def load(
     threads: int | None = None,
     kv_cache_memory_bytes: int | None = None,
     enable_prefix_caching: bool = True,
+    kv_cache_dtype: str = "auto",
+    speculate: str = "off",
+    max_image_tokens: int | None = None,
 ) -> Engine:
     """Load an artifact and run its self-test. The options are those of the `qrun` command.
 
@@ -46,6 +49,9 @@ def load(
         threads=threads,
         prefix_caching=enable_prefix_caching,
         kv_cache_memory_bytes=kv_cache_memory_bytes,
+        kv_cache_dtype=kv_cache_dtype,
+        speculate=speculate,
+        max_image_tokens=max_image_tokens,
     )
     return Engine(Artifact(path), options)
 

@@ -8,6 +8,9 @@ from typing import Any
 
 from qrun._errors import RunError
 
+CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3")  # the last two are vLLM's names for one type
+SPECULATIONS = ("off", "ngram", "mtp")
+
 
 class BadValue(RunError):
     """The option or request field `name` has a value that cannot be used."""
@@ -54,6 +57,9 @@ class Options:
     threads: int | None = None
     prefix_caching: bool = True
     kv_cache_memory_bytes: int | None = None
+    kv_cache_dtype: str = "auto"
+    speculate: str = "off"
+    max_image_tokens: int | None = None
 
     def __post_init__(self) -> None:
         for name, low, high in (
@@ -62,11 +68,15 @@ class Options:
             ("max_num_batched_tokens", 1, 65536),
             ("threads", 1, 1024),
             ("kv_cache_memory_bytes", 1, None),
+            ("max_image_tokens", 1, 65536),
         ):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, whole_number(flag(name), value, low, high))
         if self.gpu_memory_utilization is not None:
             real_number(flag("gpu_memory_utilization"), self.gpu_memory_utilization, 0.001, 1)
+        for name, allowed in (("kv_cache_dtype", CACHE_DTYPES), ("speculate", SPECULATIONS)):
+            if (value := getattr(self, name)) not in allowed:
+                raise BadValue(f"{flag(name)} must be {' or '.join(allowed)}, not {reprlib.repr(value)}.", name)
         if self.prefix_caching not in (True, False):
             raise BadValue(f"enable_prefix_caching must be True or False, not {reprlib.repr(self.prefix_caching)}.")
 

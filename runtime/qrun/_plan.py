@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 # Sizes of the step at hand. A GPU splits it at `Plan.short_limit` tokens to a sequence. Attention has the short
 # sequences' tokens, and runs of up to `Plan.tile_tokens` from the long ones. Recurrent layers have a span for each
 # sequence, and the long ones' chunks. "adjusted" and "scored" are "outputs" if the step's Choices ask for that, or 0.
-# "processors" are the GPU's, for kernels that give each a series of jobs.
+# "processors" are the GPU's, for kernels that give each a series of jobs. "spliced" counts the tokens that stand for
+# images, and "forks" is "tokens" if the step has any, or 0. VISION has only "patches", "image_tokens" and "processors".
 Count = Literal[
     "tokens",
     "outputs",
@@ -19,7 +20,18 @@ Count = Literal[
     "long_spans",
     "chunks",
     "processors",
+    "spliced",
+    "forks",
+    "patches",
+    "image_tokens",
 ]
+Rows = Literal["tokens", "outputs", "patches", "image_tokens"]
+
+# The programs. TEXT runs a step. VISION turns one image's patches, in buffer PIXELS, into its tokens' rows of buffer
+# EMBEDDINGS, and a step's are put in buffer SPLICED. All three are float32. DRAFT runs the multi-token head on the
+# hidden states that TEXT has just left, and DRAFT_NEXT on those that the head itself has just left.
+TEXT, VISION, DRAFT, DRAFT_NEXT = "text", "vision", "draft", "draft.next"
+PIXELS, EMBEDDINGS, SPLICED = "pixels", "embeddings", "spliced"
 
 # The self-test imposes its reference's experts, so that a near-tie cannot fail it. While the int32 in buffer REPLAYING
 # is not zero, a token at position p uses row p of buffer REPLAY. There each router in turn has `chosen` int32 experts
@@ -94,12 +106,13 @@ class Buffer(NamedTuple):
     """Zeroed at start. Buffers "logits" (float32), "sampled" (int32) and "scores" hold a step's results."""
 
     row_bytes: int
-    rows: Literal["tokens", "outputs"] | int
+    rows: Rows | int
     times: int = 1  # multiplies `rows`
     plus: int = 0  # more rows, after that
 
-    def row_count(self, tokens: int, outputs: int) -> int:
-        rows = self.rows if isinstance(self.rows, int) else tokens if self.rows == "tokens" else outputs
+    def row_count(self, tokens: int, outputs: int, patches: int = 0, image_tokens: int = 0) -> int:
+        counts = {"tokens": tokens, "outputs": outputs, "patches": patches, "image_tokens": image_tokens}
+        rows = self.rows if isinstance(self.rows, int) else counts[self.rows]
         return rows * self.times + self.plus
 
 
@@ -132,7 +145,7 @@ class Plan(NamedTuple):
     kernels: dict[str, Kernel]
     buffers: dict[str, Buffer]
     caches: dict[str, CacheGroup]
-    programs: dict[str, tuple[Launch, ...]]  # "text" runs a step
+    programs: dict[str, tuple[Launch, ...]]  # TEXT, and those others that the model has
     capabilities: tuple[int, ...] = ()  # of the GPUs that can run the kernels, such as 90
     short_limit: int = 0
     tile_tokens: int = 0

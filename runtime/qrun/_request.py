@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from qrun._options import BadValue, ordered, real_number, whole_number
+from qrun._vision.settings import Picture
 
 Finish = Literal["stop", "length", "not_finite"]
 # A sequence's key, its next token, and why it ended if it did. With "not_finite" there is no token.
@@ -53,6 +54,7 @@ class Request(NamedTuple):
     grammar: str | None = None  # for llguidance; the reply may end only where this allows
     min_tokens: int = 0  # no stop id is chosen before the reply has this many tokens
     cache_salt: str = ""  # only requests with equal salts share cached prefixes
+    pictures: tuple[Picture, ...] = ()  # in the prompt's order
 
 
 def choose_sampling(

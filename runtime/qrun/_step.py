@@ -7,9 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qrun._choices import Choices
+from qrun._plan import TEXT
 from qrun._request import Logprobs
 
 Indices = NDArray[np.int32]
+Floats = NDArray[np.float32]
 
 # How to choose one token. Temperature 0 takes the best logit, and the lowest id among equals. Otherwise the
 # choice is from softmax(logits / temperature), cut to the ids that have fewer than `top_k` better ones (0: no
@@ -46,6 +48,19 @@ class Step:
     # Pairs of (from, to). Before the step runs, each recurrent layer's seats are copied so, one pair after another.
     seat_copies: Indices = field(default_factory=_unused)
     choices: Choices | None = None
+    # [tokens], or empty: a spare seat that gets the state as it is after this token, or -1. Only short sequences fork.
+    forks: Indices = field(default_factory=_unused)
+    program: str = TEXT
+    carried_rows: Indices = field(
+        default_factory=_unused
+    )  # [tokens] of a draft: its hidden state's row in the last step
+    # These are empty unless some token of the step stands for a part of an image.
+    spliced: Floats | None = None  # [such tokens, hidden size]: their embeddings
+    splices: Indices = field(default_factory=_unused)  # [tokens]: its row of `spliced`, or -1
+    places: Indices = field(default_factory=_unused)  # [tokens * 2]: its positions on the rope's second and third axes
+    # [tokens * 2]: the first cache entry of its image, and the end of it; for text, its own entry and the end of that.
+    # Where an image's tokens see each other, a token attends to these as well, and the step has the whole image.
+    sights: Indices = field(default_factory=_unused)
 
 
 @dataclass(frozen=True)
@@ -61,6 +76,8 @@ class Limits:
     cache_bytes: int | None = None  # the most for the caches and seats together
     prefix_caching: bool = False  # if set, a device may have more seats than sequences, for snapshots
     sharers: int = 1  # ranks that divide the memory between them
+    patches: int = 0  # of one image
+    image_tokens: int = 0  # likewise
 
 
 class Device(Protocol):

@@ -38,6 +38,7 @@ class Draft:
         self.state_bytes: list[int] = []
         self.routers: list[Router] = []
         self.vocabulary = 0
+        self.computed: set[str] = set()  # buffers that this program fills once for all its layers
         self.replay_pitch = 0  # in bytes, for all the routers
 
     def cache(self, page_bytes: int, dtype: str, window: int = 0) -> Argument:

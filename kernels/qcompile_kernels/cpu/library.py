@@ -29,7 +29,7 @@ POOL_FILE = "pool.so"
 Walk = Literal["project", "project_heads", "project_experts"]  # how tasks map to panels and rows; they share tiles
 
 _HEADERS = ("attend.h", "choices.h", "decode.h", "dot.h", "project.h", "rows.h", "sample.h", "vector.h")
-_HEADERS_OF = {"recur": ("delta.h",), "route": ("experts.h", "route.h")}
+_HEADERS_OF = {"recur": ("delta.h",), "route": ("experts.h", "route.h"), "vision": ("patches.h", "patch_attend.h")}
 # The sources are vectorised and unrolled already, and the compiler's own attempts would double the build time.
 _OPTIONS = (
     *("-std=gnu11", "-O2", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"),

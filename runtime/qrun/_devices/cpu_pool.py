@@ -20,6 +20,7 @@ _ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
 _MAP_NORESERVE = 0x4000
 _AT_HWCAP = 16
 _COUNTS: tuple[Count | None, ...] = (None, *get_args(Count))  # None is always 1
+_OTHERS = slice(_COUNTS.index("spliced"), None)
 _inodes_loaded: dict[Path, dict[int, int]] = {}
 
 
@@ -97,8 +98,13 @@ class Program:
         self._tables = np.array(records, np.int64), np.array(patches, np.int64)
         self.native = tuple(number for table in self._tables for number in (table.ctypes.data, len(table)))
 
-    def set_counts(self, tokens: int, outputs: int, sequences: int, adjusted: int = 0, scored: int = 0) -> None:
+    def set_counts(
+        self, tokens: int, outputs: int, sequences: int, adjusted: int = 0, scored: int = 0, **others: int
+    ) -> None:
         self._counts[1:6] = tokens, outputs, sequences, adjusted, scored
+        self._counts[_OTHERS] = 0
+        for name, count in others.items():
+            self._counts[_COUNTS.index(name)] = count
         for extent, total in self._sums.items():
             total.value = extent.size * -(-int(self._counts[_COUNTS.index(extent.by)]) // extent.per) + extent.plus
 

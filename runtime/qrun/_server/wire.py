@@ -43,6 +43,7 @@ class Ready(NamedTuple):
     context: int
     sequences: int
     cache: str
+    image_tokens: int = 0  # the most for one image
 
 
 class Failed(NamedTuple):

@@ -2,12 +2,11 @@
 
 import platform
 from collections.abc import Sequence
-from typing import assert_never
 
 from qcompile import _stages
 from qcompile._errors import CompileError
 from qcompile._stages import Stage
-from qcompile._targets.cpu import attention, delta, experts, latent, projection, rowwise, sampling
+from qcompile._targets.cpu import attention, delta, experts, latent, projection, rowwise, sampling, vision
 from qcompile._targets.cpu.program import Program
 from qcompile._targets.draft import Choose, collective, first_guess, logits_of, replay_pitch
 from qcompile._targets.lowered import Lowered
@@ -84,7 +83,7 @@ def _add(program: Program, stage: Stage) -> None:
         case _stages.CollectiveStage():
             program.launches.append(collective(stage, program.edge(stage.output)))
         case _:
-            assert_never(stage)
+            vision.add(program, stage)
 
 
 def _notes(program: Program) -> list[str]:

@@ -86,7 +86,8 @@ def turns(program: Program, frequencies: Vector, gain: float, long_frequencies: 
     """The rope's cosines and sines, computed once a step for all the layers with this rope."""
     short, long = program.vector("rope", frequencies), program.vector("rope", long_frequencies)
     name = ".".join(filter(None, (short.name, long.name, str(len(frequencies)), f"x{gain}")))
-    if name not in program.buffers:
+    if name not in program.computed:
+        program.computed.add(name)
         program.launch(
             "angles",
             [Extent(by="tokens", per=ROW_RUN)],

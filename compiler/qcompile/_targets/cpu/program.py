@@ -6,7 +6,7 @@ import numpy as np
 
 from qcompile._graph import Vector
 from qcompile._matrix import Matrix
-from qcompile._stages import SAMPLED, Edge
+from qcompile._stages import NAMED_ROLES, SAMPLED, Edge
 from qcompile._targets.draft import NULL, Choose, Draft
 from qcompile_kernels.activation import Activation
 from qcompile_kernels.cpu.attention import PAGE_TOKENS
@@ -59,7 +59,7 @@ class Program(Draft):
         assert edge.dtype == "f32"
         if edge == SAMPLED:
             return self.buffer("sampled", Buffer(4, "outputs"))
-        name = "logits" if edge.role == "logits" else f"{edge.role}.{edge.width}.{edge.rows}"
+        name = edge.role if edge.role in NAMED_ROLES else f"{edge.role}.{edge.width}.{edge.rows}"
         return self.buffer(name, Buffer(4 * pitch(edge.width), edge.rows))._replace(value=4 * column)
 
     def forget_rounding(self, edge: Edge) -> None:

@@ -1,11 +1,10 @@
 """Stages to CUDA launches."""
 
 from collections.abc import Sequence
-from typing import assert_never
 
 from qcompile import _stages
 from qcompile._stages import Stage
-from qcompile._targets.cuda import attention, delta, experts, latent, projection, rowwise, sampling
+from qcompile._targets.cuda import attention, delta, experts, latent, projection, rowwise, sampling, vision
 from qcompile._targets.cuda.program import Program
 from qcompile._targets.draft import Choose, collective, logits_of, replay_pitch
 from qcompile._targets.lowered import Lowered
@@ -73,4 +72,4 @@ def _add(program: Program, stage: Stage) -> None:
         case _stages.CollectiveStage():
             program.launches.append(collective(stage, program.edge(stage.output), Condition(stage.output.rows, 1)))
         case _:
-            assert_never(stage)
+            vision.add(program, stage)

@@ -9,6 +9,7 @@ from qcompile._errors import CompileError
 from qcompile._graph import Vector
 from qcompile._matrix import Matrix
 from qcompile._stages import (
+    NAMED_ROLES,
     SAMPLED,
     Edge,
     Scaling,
@@ -124,7 +125,7 @@ class Program(Draft):
         """Each column order has its own buffer, so that padding is never written and stays zero."""
         if edge == SAMPLED:
             return Argument("buffer", "sampled")
-        name = "logits" if edge.role == "logits" else f"{edge.role}.{edge.rows}.{edge.width}.{edge.dtype}"
+        name = edge.role if edge.role in NAMED_ROLES else f"{edge.role}.{edge.rows}.{edge.width}.{edge.dtype}"
         row_bytes = pitch(edge.width) * STORAGE[edge.dtype].itemsize
         if decode and edge.dtype != "f32":
             return self.buffer(f"{name}.decode", Buffer(row_bytes, DECODE_TOKENS))
