@@ -54,7 +54,7 @@ def heads_of(table, stage):
 @pytest.mark.parametrize("name", NAMES)
 def test_decode_matches_float64_and_has_the_bits_of_prefill(models, images, instructions, name):
     prefilled = open_runner(images[name], instructions, threads=1, context=CONTEXT).logits(TOKENS)
-    chunks = [250, *[1] * 20, 240, 1, 1, 1, 330, *[1] * 20, 1183, 1, 1, 1, 1, 600, *[1] * 50]
+    chunks = [250, *[1] * 20, 240, 1, 1, 1, 330, *[1] * 20, 1183, 1, 1, 1, 1, 600, *[1] * 9, 2, 9, 4, 16, 8]
     decoded, short = open_runner(images[name], instructions, 3, CONTEXT).logits_batch([TOKENS, TOKENS[:860]], chunks)
     np.testing.assert_array_equal(decoded, prefilled)
     np.testing.assert_array_equal(short, prefilled[:860])

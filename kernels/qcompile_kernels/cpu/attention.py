@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from qcompile_kernels.cpu.layout import round_up
-from qcompile_kernels.encoding import STORAGE, Float
+from qcompile_kernels.encoding import Float
 
 PAGE_TOKENS = 16  # the lanes of the widest vector
-LARGEST_HEAD = 2048  # a task keeps about 150 float32 heads on its thread's stack
+LARGEST_HEAD = 2048  # a task keeps up to 300 float32 heads on its thread's stack
 LATENT_HEADS = 4  # in one task and one tile of latent attention
 SEGMENT = 256  # keys that a stream takes at a time
 SOFTMAX_FLOATS = 32  # the room for a stream's softmax, before its result
@@ -15,7 +15,10 @@ _DECODE_TASKS, _MOST_STREAMS = 64, 16
 
 
 class Shape(ABC):
-    """A task attends with one group of heads, to all the keys or to one stream of them."""
+    """A task attends with one group of heads, to all the keys or to one stream of them.
+
+    The same kernels serve an E4M3 cache, which has a byte for each element, if their library uses "fp8_cache".
+    """
 
     @property
     @abstractmethod
@@ -25,6 +28,10 @@ class Shape(ABC):
     @abstractmethod
     def results(self) -> tuple[int, int, int]:
         """A token's groups, the heads in each, and the padded size of each one's result."""
+
+    @property
+    @abstractmethod
+    def page_elements(self) -> int: ...
 
     @property
     def groups(self) -> int:
@@ -66,8 +73,8 @@ class AttentionShape(Shape):
         return round_up(self.head_size, 16)
 
     @property
-    def page_bytes(self) -> int:
-        return self.kv_heads * 2 * PAGE_TOKENS * self.padded_size * STORAGE[self.cache_dtype].itemsize
+    def page_elements(self) -> int:
+        return self.kv_heads * 2 * PAGE_TOKENS * self.padded_size
 
     def decode_rows(self, most: int) -> int:
         """The queries in a tile, such that the fewest tiles cover one token's group of heads evenly."""
@@ -101,5 +108,5 @@ class LatentShape(Shape):
         return self.padded_rank + round_up(self.turned, 16)
 
     @property
-    def page_bytes(self) -> int:
-        return PAGE_TOKENS * self.entry * STORAGE[self.cache_dtype].itemsize
+    def page_elements(self) -> int:
+        return PAGE_TOKENS * self.entry

@@ -7,11 +7,13 @@
 // Segments of keys are dealt in turn to a few streams. Each stream has a softmax of its own, and they are merged in
 // order. So threads can share one token's keys in decode, and get the bits that one thread gets in prefill.
 #pragma once
+#include "decode.h"
 #include "rows.h"
 
 #define SPAN 64
 #define SPAN_PAGES (SPAN / PAGE_TOKENS)
 #define PASS 48  // queries that share one reading of the cache
+#define MOST_SPLIT 16  // tokens of a sequence whose streams are tasks of their own
 
 typedef struct {
     float *output;
@@ -26,8 +28,11 @@ typedef struct {
     double cap;
     const int32_t *slots, *page_starts, *pages, *lengths, *starts;
     i64 count, sequences;
-    u8 *partials;  // for each sequence, the results of its streams; null if none is ever split
+    u8 *partials;  // for each token, the results of its streams; null if none is ever split
     i64 partial_bytes;
+    const int32_t *sights;  // null unless an image's tokens see each other
+    i64 spliced;
+    double key_scale, value_scale;  // zero unless the cache is E4M3
 } Attend;
 
 // The running softmax of one query.
@@ -54,6 +59,11 @@ INLINE i64 slot_of(Span span, int key) {
 
 INLINE int oldest_key(const Attend *a, i64 token) { return a->window ? greater(a->lengths[token] - a->window, 0) : 0; }
 
+// The window limits only how far back a token sees, even within its own image.
+INLINE int end_of_keys(const Attend *a, i64 token) {
+    return a->sights && a->spliced ? a->sights[2 * token + 1] : a->lengths[token];
+}
+
 // The start of a stream's first span that has a key from `oldest` on.
 INLINE int first_span(int oldest, int stream, int streams) {
     int segment = oldest / SEGMENT, ahead = (stream + streams - segment % streams) % streams;
@@ -64,7 +74,7 @@ INLINE int next_span(int start, int streams) {
     return start + SPAN + ((start + SPAN) % SEGMENT ? 0 : (streams - 1) * SEGMENT);
 }
 
-INLINE void *partials_of(const Attend *a, i64 sequence) { return a->partials + sequence * a->partial_bytes; }
+INLINE void *partials_of(const Attend *a, i64 token) { return a->partials + token * a->partial_bytes; }
 
 // A sink is a score that has been seen already.
 OUTLINE void restart(Softmax *softmax, float *result, int size, float sink) {
@@ -87,6 +97,44 @@ INLINE void copy_head(float *to, const float *from, int size, int padded) {
     for (int i = size / LANES * LANES; i < padded; i++) to[i] = i < size ? from[i] : 0;
 }
 
+// An E4M3 cache is read as its values over SHRINK, and the code for NaN as a number. So that readers need not test
+// every code, a token with a NaN anywhere in its key or value also has one as the first element of its key.
+#define SHRINK 256
+#define NAN_CODE 0x7f
+#ifdef USES_fp8_cache
+// Rounds to the nearest even and saturates. Returns whether anything was not finite, which becomes NAN_CODE.
+OUTLINE int round_to_e4m3(u8 *to, const float *from, int size, float scale) {
+    vf faults = 0;
+    for (int i = 0; i < size; i += LANES) {
+        vf value = load(from + i), fault = value - value, magnitude = (vf)((vu)(value / scale) & 0x7fffffff);
+        vu bits = (vu)choose(magnitude < 448.0f, magnitude, 448.0f);
+        vu normal = (bits - (120 << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
+        vu subnormal = (vu)(magnitude + 0x1p14f) & 15;  // the last bit of 2^14 is worth 2^-9
+        vu code = (vu)choose(magnitude < 0x1p-6f, (vf)subnormal, (vf)normal) | (vu)value >> 31 << 7;
+        *(vu8 *)(to + i) = CONVERT((vu)choose(fault == 0.0f, (vf)code, (vf)(vu)NAN_CODE), vu8);
+        faults += fault;
+    }
+    return sum_of(faults) != 0;
+}
+
+// NaN where a key starts with NAN_CODE, and zero elsewhere.
+INLINE vf faults_of(const u8 *firsts) {
+    return choose(load_small_e4m3(firsts) > 448.0f / SHRINK, __builtin_nanf(""), 0.0f);
+}
+
+// Each is exact. `ahead` is fetched meanwhile, and `size` is in whole lines.
+#define WIDEN_TO(type, convert) \
+    INLINE void widen_to_##type(type *to, const u8 *from, const u8 *ahead, int size) { \
+        for (int line = 0; line < size; line += LINE) { \
+            __builtin_prefetch(ahead + line); \
+            UNROLL for (int i = line; i < line + LINE; i += LANES) convert; \
+        } \
+    }
+WIDEN_TO(f16, *(vu16 *)(to + i) = (vu16)CONVERT(*(const vi8 *)(from + i), vi16) << 7 & 0xbf80)
+WIDEN_TO(bf16, *(vu16 *)(to + i) = CONVERT((vu)load_small_e4m3(from + i) >> 16, vu16))
+WIDEN_TO(f32, store(to + i, load_small_e4m3(from + i)))
+#endif
+
 // Copies a query or key head, norms it and rotates it.
 INLINE void prepare_head(const Attend *a, float *to, const float *from, i64 token, int size, int padded, int turned) {
     copy_head(to, from, size, padded);
@@ -106,7 +154,7 @@ INLINE void prepare_head(const Attend *a, float *to, const float *from, i64 toke
 
 // Turns the scores of the span that starts at key `start` into unnormalized probabilities.
 OUTLINE void soften(const Attend *a, Softmax *softmax, float scores[][SPAN], int queries, int start) {
-    float scale = a->scale;
+    float scale = a->key_scale ? a->scale * a->key_scale * SHRINK : a->scale;
 #ifdef USES_score_cap
     if (a->cap) {
         for (int i = 0; i < queries * SPAN; i += LANES)
@@ -139,24 +187,32 @@ OUTLINE void soften(const Attend *a, Softmax *softmax, float scores[][SPAN], int
 }
 
 // `gates` is null, or has a number for each element.
-INLINE void write_head(float *to, const float *result, const Softmax *softmax, const float *gates, int size) {
-    float inverse = 1.0f / sum_of(softmax->totals);
+INLINE void write_head(const Attend *a, float *to, const float *result, const Softmax *softmax, const float *gates,
+        int size) {
+    float inverse = (float)(a->value_scale ? a->value_scale * SHRINK : 1) / sum_of(softmax->totals);
     for (int i = 0; i < size; i += LANES) {
         vf value = load(result + i) * inverse;
         store_within(to + i, gates ? value * sigmoid(load(gates + i)) : value, size - i);
     }
 }
 
-// Tokens are attended in runs that follow one another in the same page of the same sequence.
-INLINE int continues_run(const Attend *a, i64 token) {
+INLINE int follows(const Attend *a, i64 token) {
     return token > 0 && token < a->count && a->page_starts[token] == a->page_starts[token - 1] &&
-           a->lengths[token] == a->lengths[token - 1] + 1 && a->lengths[token - 1] % PAGE_TOKENS != 0;
+           a->lengths[token] == a->lengths[token - 1] + 1;
 }
 
-// Whether a sequence's streams are tasks of their own: it has one token in this step, which sees over a segment.
-INLINE int is_split(const Attend *a, i64 sequence) {
+// Tokens are attended in runs that follow one another in the same page of the same sequence.
+INLINE int continues_run(const Attend *a, i64 token) {
+    return follows(a, token) && a->lengths[token - 1] % PAGE_TOKENS != 0;
+}
+
+// A sequence that brings a few tokens, which see over a segment, is one run, and its streams are tasks of their own.
+// This gives its number of tokens, and 0 for any other sequence.
+OUTLINE int split_tokens(const Attend *a, i64 sequence) {
     if (!a->partials || sequence >= smaller(a->sequences, a->count)) return 0;
-    uint32_t token = a->starts[sequence];
-    return token < a->count && a->starts[sequence + 1] == token + 1 && !continues_run(a, token) &&
-           !continues_run(a, token + 1) && a->lengths[token] - oldest_key(a, token) > SEGMENT;
+    i64 first = (uint32_t)a->starts[sequence], stop = a->starts[sequence + 1];
+    if (stop <= first || stop > smaller(first + MOST_SPLIT, a->count) || follows(a, first) || follows(a, stop)) return 0;
+    for (i64 token = first + 1; token < stop; token++)
+        if (!follows(a, token)) return 0;
+    return a->lengths[stop - 1] - oldest_key(a, first) > SEGMENT ? stop - first : 0;
 }

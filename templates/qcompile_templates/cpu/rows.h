@@ -129,6 +129,9 @@ typedef struct {
     const int32_t *positions, *long_ropes;  // the last is null if there are no long frequencies
     i64 count, frequency_count;
     double gain;
+    const float *axes;  // null, or which of its three positions a token takes for each frequency, in a step with images
+    const int32_t *places;
+    i64 spliced;
 } Angles;
 
 // In double precision: at position 100,000 a float32 angle is already off by 0.004.
@@ -138,7 +141,8 @@ KERNEL angles(const Angles *a, i64 task) {
         float *cosines = a->turns + 2 * row * a->frequency_count, *sines = cosines + a->frequency_count;
         const float *frequencies = a->long_ropes && a->long_ropes[row] ? a->long_frequencies : a->frequencies;
         for (i64 i = 0; i < a->frequency_count; i++) {
-            double turns = a->positions[row] * (double)frequencies[i] * (1 / full_turn);
+            int axis = a->axes && a->spliced ? a->axes[i] : 0;
+            double turns = (axis ? a->places[2 * row + axis - 1] : a->positions[row]) * (double)frequencies[i] * (1 / full_turn);
             double x = (turns - (turns + rounder - rounder)) * full_turn, cosine = 1, sine = 1;
             UNROLL for (int n = 20; n; n -= 2) {  // Taylor series, from the last term
                 cosine = 1 - x * x * (1.0 / (n * (n - 1))) * cosine;

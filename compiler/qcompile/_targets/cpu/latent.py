@@ -5,7 +5,7 @@ from typing import NamedTuple
 from qcompile._errors import CompileError
 from qcompile._matrix import Matrix, pick, spaced
 from qcompile._stages import Edge, LatentStage, Scaling
-from qcompile._targets.cpu.attention import Attend, read_cache, turns
+from qcompile._targets.cpu.attention import Attend, add_cache, read_cache, turns
 from qcompile._targets.cpu.program import Program, count, pitch, row_runs
 from qcompile._targets.cpu.projection import Project
 from qcompile._targets.draft import NULL
@@ -30,10 +30,12 @@ def attend(program: Program, stage: LatentStage) -> None:
         output=program.edge(absorbed.edge),
         source=program.edge(source),
         turns=turns(program, latent.frequencies, latent.gain),
-        cache=program.cache(shape.page_bytes, stage.cache_dtype),
+        cache=add_cache(program, shape, stage.cache_dtype, stage.fp8_scale is not None),
         output_pitch=pitch(absorbed.edge.width),
         source_pitch=pitch(source.width),
         scale=float(latent.scale),
+        key_scale=float(stage.fp8_scale or 0),
+        value_scale=float(stage.fp8_scale or 0),
     )
     norm = Scaling(latent.norm, latent.epsilon)
     program.launch(program.library.cache(shape), [row_runs(source)], *arguments.norming(program, norm))
