@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from qcompile import _architectures, _formats, _overrides, _quantize
-from qcompile._architectures import wrappers
+from qcompile._architectures import processor, towers, wrappers
 from qcompile._architectures.builder import Builder, Weights
 from qcompile._containers import Contents, gguf, onnx, safetensors
 from qcompile._graph import Graph
@@ -66,6 +66,8 @@ def load(
     tokenizer: str | Path | None = None,
     chat_template: str | Path | None = None,
     hf_overrides: str | Overrides | None = None,
+    text_only: bool = False,
+    mmproj: str | Path | None = None,
     dry_run: bool = False,
 ) -> Checkpoint:
     """Open a folder, a file or a Hugging Face id. After a `dry_run`, only the graph's shapes mean anything.
@@ -82,12 +84,12 @@ def load(
         other = None if tokenizer is None else locate_tokenizer(tokenizer, borrowing)  # before a long download
         location = locate(model, revision, partial(_vet, overrides), borrowing)
         stated, metadata = _open(location, overrides)
+        wrapper = stated.wrapper or _wrapper(stated.config)
 
         def interpret(changes: Overrides, quick: bool) -> _Reading:
             contents = _overrides.apply(stated, changes)
             weights = StoredWeights(contents, quick)
-            graph, notes = _describe(contents.config, weights)
-            ignored = weights.account()
+            built, graph = _describe(contents.config, weights)
             vocabulary = graph.operations[-1].output.width
             if metadata and not other:
                 text = gguf_text.read(metadata, vocabulary, template)
@@ -96,14 +98,18 @@ def load(
                 if location.container == "onnx":
                     companions = replace(companions, generation=onnx.generation(location.path))
                 text = folder_text.read((other or location).path, companions, contents.config, vocabulary, template)
-            return contents.config, weights, ignored, graph, text, notes
+            if wrapper and text_only:
+                built.notes.append(towers.text_alone(graph, "--text-only asks"))
+            elif wrapper:
+                graph = towers.attach(built, graph, wrapper, partial(_processor, stated, location), text.markers)
+            return contents.config, weights, weights.account(), graph, text, built.notes
 
         config, weights, ignored, graph, text, graph_notes = interpret(overrides, dry_run)
         _overrides.require_effect(overrides, stated.config, partial(interpret, quick=True))
 
     notes = [*location.notes, *(other.notes if other else []), *stated.notes, *graph_notes, *text.notes]
     notes += weights.notes
-    notes += _remarks(stated.config, config, graph, text)
+    notes += _remarks(config, graph, text)
     if quantize:
         graph, note = _quantize.quantize(graph, quantize)
         notes.append(note)
@@ -111,8 +117,9 @@ def load(
     files = {file.path.name: file.size for file in stated.files}
     source = {"name": location.name, **location.hub, "container": stated.container, "files": files}
     # For building it again. A flag whose value is a local path, or is long, is recorded as empty.
-    flags = {"quantize": quantize, "hf_overrides": json.dumps(overrides) if overrides else None}
+    flags: dict[str, object] = {"quantize": quantize, "hf_overrides": json.dumps(overrides) if overrides else None}
     flags |= {"tokenizer": other.hub.get("repository", "") if other else None, "chat_template": template and ""}
+    flags |= {"text_only": text_only or None, "mmproj": mmproj and ""}
     source["flags"] = {name: value for name, value in flags.items() if value is not None}
     dtype = DTYPES.get(str(config.values.get("dtype") or config.values.get("torch_dtype")).removeprefix("torch."))
     contents = _overrides.apply(stated, overrides)
@@ -121,7 +128,7 @@ def load(
     )
 
 
-def describe(config: Mapping[str, Any], tensors: Weights) -> Graph:
+def describe(config: Mapping[str, Any], tensors: Weights, markers: Mapping[str, int] | None = None) -> Graph:
     """The graph for a config.json's content, over weights from anywhere.
 
     For weights that are made up as they are read, subclass `Weights` with
@@ -129,16 +136,29 @@ def describe(config: Mapping[str, Any], tensors: Weights) -> Graph:
         matrix(module, rows, columns) -> Matrix     module is "model.layers.0.mlp.up_proj", "lm_head", ...
         vector(name, length) -> float32 array       name is "model.norm.weight", "....q_proj.bias", ...
 
-    Each is called once for each weight that the config implies.
+    Each is called once for each weight that the config implies. With `markers`, the ids of the tokenizer's added
+    tokens by their text, a vision tower is described too, with its family's usual processor.
     """
-    return _describe(wrappers.unwrap(Settings(config, "The config")), tensors)[0]
+    stated = Settings(config, "The config")
+    built, graph = _describe(wrappers.unwrap(stated), tensors)
+    if markers is None or not _wrapper(stated):
+        return graph
+    return towers.attach(built, graph, stated, lambda: Settings({}, stated.origin), markers)
 
 
-def _describe(config: Settings, weights: Weights) -> tuple[Graph, list[str]]:
+def _describe(config: Settings, weights: Weights) -> tuple[Builder, Graph]:
     architecture = _architectures.find(config)
     model = Builder(config, architecture.DEFAULTS, weights)
     architecture.describe(model)
-    return model.graph(architecture.MODEL_TYPE), model.notes
+    return model, model.graph(architecture.MODEL_TYPE)
+
+
+def _wrapper(config: Settings) -> Settings | None:
+    return None if wrappers.unwrap(config) is config else config
+
+
+def _processor(contents: Contents, location: Location) -> Settings:
+    return contents.wrapper.section(processor.NESTED) if contents.wrapper else processor.read(location.path)
 
 
 def _open(location: Location, overrides: Overrides) -> tuple[Contents, Settings | None]:
@@ -164,10 +184,8 @@ def _vet(overrides: Overrides, config_file: Path) -> None:
     _formats.check_method(changed.quantization)
 
 
-def _remarks(stated: Settings, config: Settings, graph: Graph, text: Text) -> list[str]:
+def _remarks(config: Settings, graph: Graph, text: Text) -> list[str]:
     notes = []
-    if wrappers.unwrap(stated) is not stated:
-        notes.append(f"Only the language model was compiled, as a plain {graph.architecture}: it takes text alone.")
     if "auto_map" in config:
         notes.append(f"The checkpoint's own Python code was not run: it was compiled as a plain {graph.architecture}.")
     if problem := templates.fault(text.settings.chat_templates.get("default", "")):

@@ -9,6 +9,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 
 from qcompile import _locate
+from qcompile._architectures import processor
 from qcompile._containers import onnx, safetensors
 from qcompile._containers.tensor import shard_names
 from qcompile._errors import CompileError
@@ -109,7 +110,7 @@ def _select(
     top = [name for name in names if "/" not in name]
     indexed = safetensors.INDEX in top and safetensors.SINGLE not in top
     small = [name for name in top if name in (safetensors.CONFIG, *safetensors.SIDE_FILES)]
-    small += tokenizer.files(names) + text.files(names)
+    small += tokenizer.files(names) + text.files(names) + processor.files(names)
     snapshot = download(small + [safetensors.INDEX] * indexed)
     vet(snapshot / safetensors.CONFIG)
     index = safetensors.read_index(snapshot / safetensors.INDEX) if indexed else {}

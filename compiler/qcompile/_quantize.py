@@ -34,30 +34,34 @@ LANDINGS = (8.0, 7.0, 7.5, 8.5, 9.0, -7.0)
 
 def quantize(graph: Graph, mode: Mode) -> tuple[Graph, str]:
     """The new graph, and a note on what was done."""
-    ends = {operation.table for operation in graph.operations if isinstance(operation, Embed)}
-    ends |= {last.weight for last in graph.operations[-1:] if isinstance(last, Linear)}
-    matrices = {matrix for operation in graph.operations for matrix in matrices_of(operation)}
-    kept = {matrix for matrix in _delicate(graph) if not matrix.encoding.quantized}
+    parts = graph.operations, graph.tower.operations if graph.tower else (), graph.draft
+    everything = [operation for part in parts for operation in part]
+    # What each part starts and ends with: embeddings and heads, and a tower's projections of pixels and into text.
+    ends = {operation.table for operation in everything if isinstance(operation, Embed)}
+    ends |= {end.weight for end in (*parts[1][1:2], *(part[-1] for part in parts if part)) if isinstance(end, Linear)}
+    matrices = {matrix for operation in everything for matrix in matrices_of(operation)}
+    kept = {matrix for matrix in _delicate(everything) if not matrix.encoding.quantized}
     new = {old: rounded(old, 8 if old in ends else BITS[mode]) for old in matrices - kept if not old.encoding.quantized}
     if not new:
         others = ", routers and the like aside" if kept else ""
         return graph, f"--quantize {mode} changed nothing: every matrix is already quantized{others}."
-    operations = [_with_matrices(operation, new) for operation in graph.operations]
+    operations, seeing, draft = (tuple(_with_matrices(operation, new) for operation in part) for part in parts)
+    tower = replace(graph.tower, operations=seeing) if graph.tower else None
     note = f"--quantize {mode} rounded {len(new)} of {len(matrices)} matrices, in groups of {GROUP}"
     if mode == "int4" and ends & new.keys():
-        note += ", keeping the embedding and head at int8"
+        note += ", keeping the embedding and head at int8" + ", like the tower's first and last" * bool(tower)
     if kept:
         note += f"; {len(kept)} that steer experts, recurrent state or latent attention were left as they are"
     if len(new) + len(kept) < len(matrices):
         note += "; the others were already quantized"
-    return replace(graph, operations=tuple(operations)), note + "."
+    return replace(graph, operations=operations, tower=tower, draft=draft), note + "."
 
 
-def _delicate(graph: Graph) -> set[Matrix]:
+def _delicate(operations: list[Operation]) -> set[Matrix]:
     """Small matrices whose errors do more harm than their bytes."""
     steering: set[Value | None] = set()
     absorbed: set[Matrix] = set()
-    for operation in graph.operations:
+    for operation in operations:
         match operation:
             case Experts():
                 steering |= {operation.logits, operation.shared_gate}
@@ -65,7 +69,7 @@ def _delicate(graph: Graph) -> set[Matrix]:
                 steering |= {operation.beta, operation.decay}
             case LatentAttention():
                 absorbed.update(matrices_of(operation))
-    return absorbed | {op.weight for op in graph.operations if isinstance(op, Linear) and op.output in steering}
+    return absorbed | {op.weight for op in operations if isinstance(op, Linear) and op.output in steering}
 
 
 def _with_matrices(operation: Operation, new: dict[Matrix, Matrix]) -> Operation:

@@ -1,32 +1,37 @@
 """A checkpoint's tensors, as the matrices and vectors that an architecture asks for. None goes unaccounted."""
 
+import math
 import re
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from qcompile import _formats, _stacks
 from qcompile._architectures import wrappers
-from qcompile._architectures.builder import Weights
+from qcompile._architectures.builder import Weights, advising
 from qcompile._architectures.decoder import HEAD, TABLE
-from qcompile._containers import Contents
+from qcompile._containers import Contents, views
 from qcompile._containers.tensor import FLOATS, MAX_TENSORS, Tensor
 from qcompile._errors import CompileError
 from qcompile._graph import Vector
 from qcompile._matrix import Matrix
-from qcompile_kernels.encoding import STORAGE, widen
+from qcompile_kernels.encoding import STORAGE, Block, widen
 
-DRAFTS = "drafts further tokens, which only speculative decoding needs"
+DRAFTS = "drafts further tokens, in a head that is not used"
+WITHOUT_HEAD = """To leave out the multi-token head, pass --hf-overrides '{"num_nextn_predict_layers": 0}'."""
 HARMLESS = {
     r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)": "rope frequencies are computed from the config",
     **_formats.CALIBRATION,
-    wrappers.OTHER_SENSES: wrappers.UNSEEN,
-    wrappers.DRAFTING: DRAFTS,
+    rf"{wrappers.TOWER}\.(head\..*|embeddings\.position_ids)": "a part of SigLIP that the model does not use",
     r"v_head\.summary\.(weight|bias)": "a value head, which only training needs",
 }
+OPTIONAL = {wrappers.OTHER_SENSES: wrappers.UNSEEN, wrappers.DRAFTING: DRAFTS}
 SAMPLED_ROWS = 4
+_DRAFTING_PART = re.compile(r"(model\.layers\.\d+\.)(enorm|hnorm|eh_proj)\..*")
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,12 @@ class StoredWeights(Weights):
         if contents.config.flag("tie_word_embeddings"):
             renamed |= _head_as_table({name: renamed.get(name, name) for name in contents.tensors})
         named = {renamed.get(name, name): name for name in contents.tensors}
+        layers = contents.config.values.get("num_hidden_layers")
+        head = wrappers.head_names(named, layers) if type(layers) is int else {}
+        named = {head.get(name, name): stored for name, stored in named.items()}
+        # DeepSeek numbers its drafting layers after the others, and only they have these parts.
+        marked = (_DRAFTING_PART.fullmatch(name) for name in named if "norm" in name or "eh_proj" in name)
+        self._drafting = (*{match[1] for match in marked if match}, *[f"model.layers.{layers}."] * bool(head))
         self._tensors: dict[str, Tensor] = {}
         self._renamed: dict[str, str] = {}
         self._modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -66,6 +77,9 @@ class StoredWeights(Weights):
 
     def has(self, name: str, expected: bool) -> bool:
         return name in self._tensors or self._has_matrix(name)
+
+    def has_any(self, prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in self._tensors)
 
     def shape(self, module: str) -> tuple[int, int] | None:
         if not self._has_matrix(module):
@@ -89,6 +103,23 @@ class StoredWeights(Weights):
     def filters(self, name: str, channels: int, taps: int) -> Vector:
         return self._floats(name, (channels, 1, taps), (channels, taps), (channels, taps, 1)).reshape(channels, taps)
 
+    def kernel(self, module: str, rows: int, shape: tuple[int, ...]) -> Matrix:
+        columns = math.prod(shape)
+        if (tensor := self._tensors.get(f"{module}.weight")) and len(tensor.shape) > 2:
+            channels_last = (*shape[1:], shape[0])  # as MLX has them
+            if tensor.shape[1:] == channels_last != shape:
+                tensor = views.gathered((tensor,), np.moveaxis(np.arange(columns).reshape(channels_last), -1, 0))
+            tensor.expect(tuple(FLOATS), (rows, *shape))
+            self._modules[module]["weight"] = replace(tensor, shape=(rows, columns))
+        return self.matrix(module, rows, columns)
+
+    def table(self, module: str, rows: int, columns: int) -> Vector:
+        matrix = self.matrix(module, rows, columns)
+        if self.stored.pop(module).tensors[0].file.fetch:
+            return np.zeros((rows, columns), np.float32)
+        values = matrix.read(0, rows).weights()
+        return values if matrix.order is None else values[:, np.argsort(matrix.order)]
+
     def drop_copy(self, module: str, original: Matrix) -> bool:
         copy = self._read(module)
         if (copy.kind, copy.rows) != (original.kind, original.rows):
@@ -102,17 +133,28 @@ class StoredWeights(Weights):
 
     def account(self) -> dict[str, str]:
         """Why each unused tensor does not matter. Call this once the graph is built."""
-        ignored, unexplained = dict(self._ignored), []
-        harmless = [(re.compile(pattern), why) for pattern, why in HARMLESS.items()]
-        # DeepSeek numbers its drafting layers after the others, and only they have an enorm.
-        marked = (name.removesuffix("enorm.weight") for name in self._tensors if name.endswith(".enorm.weight"))
-        drafting = tuple(layer for layer in marked if re.fullmatch(r"model\.layers\.\d+\.", layer))
+        drafting = {f"{re.escape(prefix)}.*": DRAFTS for prefix in self._drafting}
+        return self._ignored | self._explained(("",), HARMLESS | OPTIONAL | drafting)
+
+    def require_used(self, prefixes: tuple[str, ...]) -> None:
+        self._explained(prefixes, HARMLESS)
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        before = set(self._used), dict(self._ignored), dict(self._matrices), dict(self.stored)
+        try:
+            yield
+        except Exception:
+            self._used, self._ignored, self._matrices, self.stored = before
+            raise
+
+    def _explained(self, prefixes: tuple[str, ...], reasons: dict[str, str]) -> dict[str, str]:
+        ignored, unexplained = {}, []
+        harmless = [(re.compile(pattern), why) for pattern, why in reasons.items()]
         for name, tensor in self._tensors.items():
-            if name in self._used:
+            if name in self._used or not name.startswith(prefixes):
                 continue
-            if name.startswith(drafting):
-                ignored[tensor.name] = DRAFTS
-            elif reason := next((why for pattern, why in harmless if pattern.fullmatch(name)), None):
+            if reason := next((why for pattern, why in harmless if pattern.fullmatch(name)), None):
                 ignored[tensor.name] = reason
             else:
                 unexplained.append(tensor)
@@ -161,6 +203,8 @@ class StoredWeights(Weights):
             stored_name = stored.removesuffix(f".{part}") if stored.endswith(f".{part}") else name
             module = _formats.Module(stored_name, self._modules[name], self._contents.quantization)
             matrix = _formats.read(module)
+            if name.startswith((wrappers.TOWER, wrappers.PROJECTOR, *self._drafting)):
+                matrix = _advised(matrix, WITHOUT_HEAD if name.startswith(self._drafting) else wrappers.WITHOUT_TOWER)
             self._matrices[name] = matrix if matrix.name == name else replace(matrix, name=name)
             tensors = [module.tensors[part] for part in sorted(module.used)]
             dtype = max(tensors, key=lambda tensor: tensor.size).dtype
@@ -175,6 +219,16 @@ class StoredWeights(Weights):
             f"The tensor {name} is missing from {where}. "
             "Download the model again, and check that the config comes from the same model."
         )
+
+
+def _advised(matrix: Matrix, remedy: str) -> Matrix:
+    """A NaN shows only once the build reads the rows, and the model can do without these."""
+
+    def read(start: int, stop: int) -> Block:
+        with advising(remedy):
+            return matrix.read(start, stop)
+
+    return replace(matrix, read=read)
 
 
 def _head_as_table(usual: dict[str, str]) -> dict[str, str]:

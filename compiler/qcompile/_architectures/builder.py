@@ -1,7 +1,10 @@
 """What an architecture builds its graph with. Weights go by their Hugging Face names."""
 
+import copy
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
@@ -9,11 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcompile import _graph
+from qcompile._errors import CompileError
 from qcompile._graph import Affine, Graph, Operation, Value, Vector
 from qcompile._json import Settings
 from qcompile._matrix import Matrix, pick
 
 ROWS, COLUMNS = 0, 1
+EPSILON = 1e-6
 Rows = range | NDArray[np.int64]
 T = TypeVar("T")
 
@@ -35,6 +40,22 @@ class Weights(ABC):
         """The weight of a convolution that keeps its channels apart, as [channels, taps]."""
         return self.vector(name, channels * taps).reshape(channels, taps)
 
+    def kernel(self, module: str, rows: int, shape: tuple[int, ...]) -> Matrix:
+        """The weight of a convolution over patches of this shape, channels first, with a flat row for each output."""
+        return self.matrix(module, rows, math.prod(shape))
+
+    def table(self, module: str, rows: int, columns: int) -> Vector:
+        """A small embedding, whole."""
+        return self.vector(f"{module}.weight", rows * columns).reshape(rows, columns)
+
+    def cache_scales(self, module: str) -> tuple[float, float] | None:
+        """What an FP8 cache divides the keys and values of this attention module by."""
+        return None
+
+    def has_any(self, prefix: str) -> bool:
+        """Whether a part of the model that the config implies was saved at all."""
+        return True
+
     def has(self, name: str, expected: bool) -> bool:
         """Whether an optional tensor or module exists. `expected` is what the config implies."""
         return expected
@@ -47,16 +68,25 @@ class Weights(ABC):
         """Set the module's matrix aside if it equals `original`, and say whether it did."""
         return False
 
+    def require_used(self, prefixes: tuple[str, ...]) -> None:
+        """Refuse a tensor with one of these prefixes that nothing has asked for."""
+        return
+
+    def attempt(self) -> AbstractContextManager[None]:
+        """If the block raises, what it asked for counts as unused again."""
+        return nullcontext()
+
 
 class Builder:
     def __init__(self, stated: Settings, defaults: Mapping[str, Any], weights: Weights) -> None:
         self.stated, self.defaults, self.weights = stated, defaults, weights
         self.config = Settings({**defaults, **stated.values}, stated.origin)
         self.context = self.config.integer("max_position_embeddings")
-        self.epsilon = self.config.number("rms_norm_eps", 1e-6)
+        self.epsilon = self.config.number("rms_norm_eps", EPSILON)
         self.norms_add_one = False  # the architecture's norms multiply by 1 + w
         self.logit_cap, self.long_rope = 0.0, 0
         self.operations: list[Operation] = []
+        self.draft: list[Operation] = []
         self.notes: list[str] = []
         self._known: dict[Hashable, object] = {}
 
@@ -69,7 +99,17 @@ class Builder:
         windows = sorted({each.window for each in operations if isinstance(each, _graph.Attention)} - {0})
         if len(windows) > 1:
             raise self.config.unsupported(f"a sliding_window of several sizes, {windows[:8]},", "windows of one size")
-        return Graph(architecture, operations, self.context, self.logit_cap, self.long_rope)
+        return Graph(architecture, operations, self.context, self.logit_cap, self.long_rope, draft=tuple(self.draft))
+
+    def branch(self, stated: Settings | None = None, defaults: Mapping[str, Any] | None = None) -> "Builder":
+        """A builder of other operations on the same weights. It has the model's sizes, unless it gets its own config."""
+        other = copy.copy(self)
+        other.operations, other.notes = [], []
+        if stated is not None:
+            other.stated, other.defaults, other.epsilon, other._known = stated, defaults or {}, EPSILON, {}
+            other.config = Settings({**other.defaults, **stated.values}, stated.origin)
+            other.norms_add_one = self._adds_one()
+        return other
 
     def once(self, key: Hashable, find: Callable[[], T]) -> T:
         """What the first layer to ask finds holds for every layer."""
@@ -129,10 +169,12 @@ class Builder:
         return Affine(weight, offsets)
 
     def norm(self, module: str, source: Value, width: int | None = None, epsilon: float | None = None) -> Value:
-        weight = self.weights.vector(f"{module}.weight", width or source.width)
-        if self.norms_add_one and not (self.config.flag("norms_hold_one") or self.weights.norms_hold_one):
-            weight = weight + np.float32(1)
+        weight = self.norm_weight(module, width or source.width)
         return self.emit(_graph.Norm(Value(module, source.width), source, weight, epsilon or self.epsilon))
+
+    def norm_weight(self, module: str, width: int) -> Vector:
+        weight = self.weights.vector(f"{module}.weight", width)
+        return weight + np.float32(1) if self._adds_one() else weight
 
     def linear(self, module: str, source: Value, width: int, bias: bool = False, tied: Matrix | None = None) -> Value:
         weights = self.affine(module, width, source.width, bias, tied)
@@ -152,6 +194,18 @@ class Builder:
     def emit(self, operation: Operation) -> Value:
         self.operations.append(operation)
         return operation.output
+
+    def _adds_one(self) -> bool:
+        return self.norms_add_one and not (self.config.flag("norms_hold_one") or self.weights.norms_hold_one)
+
+
+@contextmanager
+def advising(remedy: str) -> Iterator[None]:
+    """Ends the message of a CompileError with one more remedy."""
+    try:
+        yield
+    except CompileError as error:
+        raise CompileError(f"{str(error).removesuffix(f' {remedy}')} {remedy}") from None
 
 
 def part(whole: Affine, name: str, rows: Rows) -> Affine:

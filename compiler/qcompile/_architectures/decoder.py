@@ -37,13 +37,17 @@ FOREIGN_OPTIONS: dict[str, object] = {
 
 
 def decoder(model: Builder, mix: Block, feed: Block, *, scaled_embedding: bool = False) -> None:
-    """Each block reads a norm of the stream, and adds its result to the stream."""
     table, stream = embed(model, scaled_embedding)
     for layer in layers(model):
-        name = f"model.layers.{layer}"
-        stream = model.add(stream, mix(model, layer, model.norm(f"{name}.input_layernorm", stream)))
-        stream = model.add(stream, feed(model, layer, model.norm(f"{name}.post_attention_layernorm", stream)))
+        stream = layer_of(model, layer, stream, mix, feed)
     head(model, table, stream)
+
+
+def layer_of(model: Builder, layer: int, stream: Value, mix: Block, feed: Block) -> Value:
+    """Each block reads a norm of the stream, and adds its result to the stream."""
+    name = f"model.layers.{layer}"
+    stream = model.add(stream, mix(model, layer, model.norm(f"{name}.input_layernorm", stream)))
+    return model.add(stream, feed(model, layer, model.norm(f"{name}.post_attention_layernorm", stream)))
 
 
 def embed(model: Builder, scaled: bool) -> tuple[Matrix, Value]:

@@ -25,11 +25,25 @@ DEFAULT_TEXT_TYPES = {"llava": "llama", "llava_next": "llama", "idefics3": "llam
 DEFAULT_TEXT_TYPES |= {"mistral3": "mistral", "gemma3": "gemma3", "qwen3_5": "qwen3_5", "qwen3_5_moe": "qwen3_5_moe"}
 NOT_CAUSAL = ("paligemma",)  # the wrapper lets a prompt's tokens see those after them
 DRAFTING = r"((language_)?model\.)*mtp(_layers)?\..*"
+TOWER, PROJECTOR = "vision_tower", "multi_modal_projector"
+WITHOUT_TOWER = "To compile the model without its vision tower, pass --text-only."
 UNSEEN = "for images or sound, which are not taken"
 OTHER_SENSES = (
     r"((language_)?model\.)*(visual|vision_(tower|model|encoder|resampler)|audio_tower"
     r"|(multi_modal|mm)_projector|connector|mlp1|image_newline)(\..*)?"
 )
+_OUTER = r"(_orig_mod\.)?((language_)?model\.)*"
+_TOWER_PART = re.compile(rf"{_OUTER}(visual|{TOWER})\.(vision_model\.)?(?P<rest>.*)")
+_PROJECTOR_PART = re.compile(rf"{_OUTER}{PROJECTOR}\.(?P<rest>.*)")
+_HEAD_PARTS = {
+    "layers.0.": "",
+    "fc.": "eh_proj.",
+    "pre_fc_norm_embedding.": "enorm.",
+    "pre_fc_norm_hidden.": "hnorm.",
+    "norm.": "shared_head.norm.",
+    "embed_tokens.": "embed_tokens.",
+}
+_HEAD_PART = re.compile(rf"{_OUTER}mtp\.(?P<module>{'|'.join(map(re.escape, _HEAD_PARTS))})(?P<rest>.*)")
 
 
 def unwrap(config: Settings) -> Settings:
@@ -64,7 +78,37 @@ def unwrap(config: Settings) -> Settings:
 
 
 def usual_names(names: Collection[str], where: str) -> dict[str, str]:
-    """For each tensor that lies under another prefix, its name in a plain model."""
+    """For each tensor that lies under another prefix, its name in a plain model, or under TOWER or PROJECTOR."""
+    # A name that is taken stays with its owner, and the other tensor is then reported as having no place.
+    taken, unique = set(names), {}
+    for name, usual in (_language_names(names, where) | _tower_names(names)).items():
+        if usual not in taken:
+            taken.add(usual)
+            unique[name] = usual
+    return unique
+
+
+def head_names(names: Collection[str], layer: int) -> dict[str, str]:
+    """Qwen's multi-token head as this layer, which is where DeepSeek and llama.cpp have theirs."""
+    own = f"model.layers.{layer}."
+    found = {name: match for name in names if "mtp." in name and (match := _HEAD_PART.fullmatch(name))}
+    if not found or any(name.startswith(own) for name in names):
+        return {}
+    usual = {own + _HEAD_PARTS[match["module"]] + match["rest"]: name for name, match in found.items()}
+    return {name: new for new, name in usual.items()}
+
+
+def _tower_names(names: Collection[str]) -> dict[str, str]:
+    renamed = {}
+    for name in (name for name in names if "vis" in name or PROJECTOR in name):
+        if match := _TOWER_PART.fullmatch(name):
+            renamed[name] = f"{TOWER}.{match['rest']}"
+        elif match := _PROJECTOR_PART.fullmatch(name):
+            renamed[name] = f"{PROJECTOR}.{match['rest'].replace('projection_weight', 'projection.weight')}"
+    return renamed
+
+
+def _language_names(names: Collection[str], where: str) -> dict[str, str]:
     others = rf"{OTHER_SENSES}|{DRAFTING}|.*layers\.\d+\..*"
     tables = (name for name in names if "embed_tokens" in name and not re.fullmatch(others, name))
     found = (re.fullmatch(r"(|.*\.)embed_tokens\.\w+", name) for name in tables)
@@ -80,13 +124,7 @@ def usual_names(names: Collection[str], where: str) -> dict[str, str]:
         prefix, head, part = name.partition("lm_head.")
         if head and prefix and bodies[0].startswith(prefix):
             renamed[name] = head + part
-    # A name that is taken stays with its owner, and the other tensor is then reported as having no place.
-    taken, unique = set(names), {}
-    for name, usual in renamed.items():
-        if usual not in taken:
-            taken.add(usual)
-            unique[name] = usual
-    return unique
+    return renamed
 
 
 def _is_plain(config: Settings, section: str) -> bool:

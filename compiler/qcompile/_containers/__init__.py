@@ -15,3 +15,4 @@ class Contents:
     quantization: Settings  # empty, or a quantization_config that has a quant_method
     notes: list[str] = field(default_factory=list)
     ignored: dict[str, str] = field(default_factory=dict)  # stored tensors that `tensors` leaves out, and why
+    wrapper: Settings | None = None  # for a tower in a file of its own: what a multimodal config would say of it

@@ -35,6 +35,26 @@ class Computed(Tensor):
         return self.values[start:stop, None].copy().view(np.uint8)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Gathered(Tensor):
+    """Its columns are picked from the flattened rows of `parts`, side by side."""
+
+    parts: tuple[Tensor, ...]
+    picks: NDArray[np.intp]
+
+    def rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        item = np.dtype(f"<u{self.size // math.prod(self.shape)}")
+        joined = np.concatenate([part.rows(start, stop).view(item) for part in self.parts], axis=1)
+        return joined.take(self.picks, axis=1).view(np.uint8)
+
+
+def gathered(parts: tuple[Tensor, ...], picks: NDArray[np.intp]) -> Tensor:
+    """The parts have one float type and one shape. A row of the result has the shape of `picks`."""
+    first = parts[0]
+    shape, size = (first.shape[0], *picks.shape), first.size * len(parts)
+    return Gathered(first.name, first.dtype, shape, first.file, first.start, size, parts=parts, picks=picks.ravel())
+
+
 def transposed(matrix: Tensor) -> Tensor:
     shape = matrix.matrix_shape()[::-1]
     return Transposed(matrix.name, matrix.dtype, shape, matrix.file, matrix.start, matrix.size, stored=matrix)

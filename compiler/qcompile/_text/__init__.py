@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from qcompile._errors import CompileError
@@ -29,6 +29,7 @@ class Text:
     tokenizer: str  # a tokenizer.json
     settings: TextSettings
     notes: list[str]
+    markers: dict[str, int] = field(default_factory=dict)  # the added tokens
 
 
 def turn_ends(tokens: Collection[str]) -> tuple[str, ...]:

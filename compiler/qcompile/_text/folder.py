@@ -69,7 +69,7 @@ def read(source: Path, model: Companions, config: Settings, vocabulary: int, tem
     special = loaded.implied | special
     chat = {"default": template} if template else templates.read(path.parent, options) or model.templates
 
-    added = {token.content for token in made.get_added_tokens_decoder().values()}
+    added = {token.content: number for number, token in made.get_added_tokens_decoder().items()}
     ends = [token for token in turn_ends(added) if token in added and token in chat.get("default", "")]
     ends += [tokens["eos_token"] for tokens in (special, mapped) if "eos_token" in tokens]
     stops = {*_ids(generation, "eos_token_id"), *_ids(config, "eos_token_id"), *map(made.token_to_id, ends)}
@@ -84,7 +84,7 @@ def read(source: Path, model: Companions, config: Settings, vocabulary: int, tem
         prefix, text = _prefix(loaded, options, special), with_visible_markers(made.to_str(), added)
     if any(token >= vocabulary for token in prefix):
         raise CompileError(f"{path}: the embedding has no row for the BOS token. Use this model's own tokenizer.")
-    return with_formats(Text(text, TextSettings(chat, special, prefix, stop_ids, defaults), notes))
+    return with_formats(Text(text, TextSettings(chat, special, prefix, stop_ids, defaults), notes, added))
 
 
 def _side_file(path: Path) -> Settings:

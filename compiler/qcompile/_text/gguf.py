@@ -72,7 +72,8 @@ def read(metadata: Settings, vocabulary: int, template: str | None = None) -> Te
         stop_ids=sorted(stops),
         generation=sampling_defaults(_sampling(metadata), metadata.origin),
     )
-    return with_formats(Text(with_visible_markers(tokenizer, tokens), settings, []))
+    markers = {entry["content"]: entry["id"] for entry in added}
+    return with_formats(Text(with_visible_markers(tokenizer, tokens), settings, [], markers))
 
 
 def companions(metadata: Settings) -> Companions:

@@ -41,7 +41,7 @@ def with_formats(text: Text) -> Text:
     elif lists_tools and not tools:
         notes.append("The chat template's format for tool calls is not supported, so requests with tools are refused.")
     settings = replace(text.settings, tool_format=tools, reasoning_format=reasoning)
-    return Text(text.tokenizer, settings, [*text.notes, *notes])
+    return replace(text, settings=settings, notes=[*text.notes, *notes])
 
 
 def _has_all(template: str, patterns: tuple[str, ...]) -> bool:
