@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import reprlib
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,11 +15,18 @@ from qrun._errors import RunError
 from qrun._interrupts import deferred_interrupts
 from qrun._options import BadValue, Options, ordered, whole_number
 from qrun._request import NOT_FINITE_MESSAGE, Finish, Request, choose_sampling, room_for_reply, token_ids
+from qrun._text.chat import Chat, read_chat
 from qrun._text.codec import Codec
 from qrun._text.reply import ChatReply, Reply, stop_strings
+from qrun._vision.images import Counted, ImagePart, ImageReader, no_tower
+from qrun._vision.settings import Picture
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from qrun._runner import Chunking, Logits
+
+    Images = Sequence[str | PathLike[str] | bytes | Image]
 
 
 def load(
@@ -64,6 +73,8 @@ class Engine:
 
         self._codec = codec or Codec(artifact)
         self._runner, self._self_test = start(artifact, options)
+        vision = self._codec.vision
+        self._images = ImageReader(vision, self._runner.limits.image_tokens) if vision else None
         self._lock = threading.Lock()
         self._open = True
 
@@ -84,18 +95,31 @@ class Engine:
         """Adds no BOS. Special tokens in the text become their ids."""
         return self._codec.encode(text)
 
-    def logits(self, token_ids: Sequence[int], step: Chunking = None) -> Logits:
+    def logits(self, token_ids: Sequence[int], step: Chunking = None, images: Images | None = None) -> Logits:
         """The logits after each token, as float32 [len(token_ids), vocabulary].
 
         Tokens are fed `step` at a time: 1 is the decode path, and None is all at once. A list gives the size
         of each chunk, and whatever it leaves comes last. Chunks are split further where the limits require.
-        """
-        return self.logits_batch([token_ids], step)[0]
 
-    def logits_batch(self, batch: Sequence[Sequence[int]], step: Chunking = None) -> list[Logits]:
-        """`logits` for each sequence, from one ragged batch."""
+        Each of `images` is a path, a file's bytes or a PIL image. The ids must hold its run of image tokens, as the
+        model's processor in transformers writes them.
+        """
+        return self.logits_batch([token_ids], step, [images])[0]
+
+    def logits_batch(
+        self, batch: Sequence[Sequence[int]], step: Chunking = None, images: Sequence[Images | None] | None = None
+    ) -> list[Logits]:
+        """`logits` for each sequence, from one ragged batch. `images` has a list for each sequence."""
+        batch = ordered("batch", batch, "a list of lists of token ids")
+        lists = [None] * len(batch) if images is None else _listed(images, "a list with a list for each sequence")
+        if len(lists) != len(batch):
+            raise BadValue(f"images must have a list for each of the {len(batch)} sequences, not {len(lists)}.")
+        matched = [self._match(ids, given) for ids, given in zip(batch, lists, strict=True)]
+        pictures = list(map(self._pictures, matched))
         with self._turn() as check_interrupt:
-            return self._runner.logits_batch(batch, step, check_interrupt)
+            if not any(pictures):
+                return self._runner.logits_batch(batch, step, check_interrupt)
+            return self._runner.logits_batch(batch, step, check_interrupt, pictures)
 
     def generate(
         self,
@@ -115,6 +139,8 @@ class Engine:
     ) -> str:
         """Continue text or token ids, or answer a list of chat messages. Returns the new text alone.
 
+        A message may have parts such as {"type": "image", "image": path, bytes or a PIL image}.
+
         The reply ends at an end token, a stop string, `max_tokens` or the end of the context. Sampling options
         that are not given come from the checkpoint.
         """
@@ -123,13 +149,13 @@ class Engine:
             raise BadValue(f"ignore_eos must be True or False, not {ignore_eos!r}.")
         wanted = "a string, a list of token ids or a list of messages"
         items = codec.encode_raw(prompt) if isinstance(prompt, str) else ordered("prompt", prompt, wanted)
-        is_chat = any(isinstance(item, Mapping) for item in items)
-        ids = codec.encode_chat(items) if is_chat else items
+        chat = self._chat(items) if any(isinstance(item, Mapping) for item in items) else None
         request = self._request(
-            ids,
+            chat.prompt if chat else items,
             max_tokens,
             temperature,
             ignore_eos,
+            chat.images if chat else (),
             top_p=top_p,
             top_k=top_k,
             seed=seed,
@@ -139,9 +165,23 @@ class Engine:
             presence_penalty=presence_penalty,
         )
         pieces: list[str] = []
-        reply = Reply(codec, () if is_chat else request.prompt, stop_strings(stop))
+        reply = Reply(codec, () if chat else request.prompt, stop_strings(stop))
         self._stream(request, reply, lambda token, finish: pieces.append(reply.add(token, finish)))
         return "".join(pieces)
+
+    def _chat(self, messages: object) -> Chat:
+        return read_chat(self._codec, messages, context=self._runner.context, images=self._images)
+
+    def _match(self, ids: object, images: object) -> list[Counted]:
+        given = [] if images is None else _listed(images, "a list of paths, bytes or PIL images")
+        if not (parts := [ImagePart(each, f"images[{index}]", is_url=False) for index, each in enumerate(given)]):
+            return []
+        if not self._images:
+            raise no_tower(self._codec.name, parts[0].name)
+        return self._images.match(token_ids(ids, self._runner.vocabulary, "token_ids"), parts, "token_ids")
+
+    def _pictures(self, images: Sequence[Counted]) -> tuple[Picture, ...]:
+        return tuple(map(self._images.decode, images)) if self._images else ()
 
     def _request(
         self,
@@ -149,6 +189,7 @@ class Engine:
         max_tokens: int | None,
         temperature: float | None,
         ignore_eos: bool = False,
+        images: Sequence[Counted] = (),
         **sampling: object,
     ) -> Request:
         settings = self._codec.settings
@@ -159,6 +200,7 @@ class Engine:
             room if max_tokens is None else min(room, whole_number("max_tokens", max_tokens, 1)),
             choose_sampling(settings.generation, temperature, **sampling),
             frozenset(() if ignore_eos else settings.stop_ids),
+            pictures=self._pictures(images),
         )
 
     def _stream(self, request: Request, reply: Reply | ChatReply, take: Callable[[int, Finish | None], object]) -> None:
@@ -182,3 +224,9 @@ class Engine:
             if not self._open:
                 raise RunError("This engine is closed. Call qrun.load again.")
             yield check_interrupt
+
+
+def _listed(images: object, wanted: str) -> Sequence[object]:
+    if not isinstance(images, list | tuple):
+        raise BadValue(f"images must be {wanted}, not {reprlib.repr(images)}.", "images")
+    return images

@@ -48,7 +48,8 @@ def make_codec(tmp_path):
     def make(tokenizer, **settings):
         (tmp_path / TOKENIZER).parent.mkdir(exist_ok=True)
         tokenizer.save(str(tmp_path / TOKENIZER))
-        return Codec(SimpleNamespace(name="tiny", path=tmp_path, text_settings=lambda: TextSettings(**settings)))
+        readers = {"text_settings": lambda: TextSettings(**settings), "vision_settings": lambda: None}
+        return Codec(SimpleNamespace(name="tiny", path=tmp_path, **readers))
 
     return make
 

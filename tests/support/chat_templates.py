@@ -156,10 +156,11 @@ def three_codecs(folder, name):
     return [make_codec(folder, TEMPLATES[name], each) for each in (byte_level(own), byte_level(()), sentencepiece(own))]
 
 
-def make_codec(folder, template, tokenizer=None):
+def make_codec(folder, template, tokenizer=None, vision=None):
     """With the formats that the compiler chooses for this template, or these named ones."""
     templates = {"default": template} if isinstance(template, str) else template
     settings = with_formats(Text("", TextSettings(templates, SPECIAL, [BOS], [EOS, OTHER_EOS]), [])).settings
     (folder / TOKENIZER).parent.mkdir(exist_ok=True)
     (tokenizer or byte_level()).save(str(folder / TOKENIZER))
-    return Codec(type("Artifact", (), {"name": "tiny", "path": folder, "text_settings": lambda: settings}))
+    parts = {"name": "tiny", "path": folder, "text_settings": lambda: settings, "vision_settings": lambda: vision}
+    return Codec(type("Artifact", (), parts))

@@ -8,10 +8,12 @@ from qrun._options import BadValue
 from qrun._text.codec import Codec
 from qrun._text.formats import CHANNEL, MESSAGE, REASONING_FORMATS, TOOL_FORMATS, ReasoningFormat
 from qrun._text.grammar import Constraint, chat_grammar
-from qrun._text.messages import chat_messages
+from qrun._text.image_prompts import ImagePrompt
+from qrun._text.messages import chat_messages, images_of
 from qrun._text.parser import Expected, Start
 from qrun._text.reply import ChatReply
 from qrun._text.tools import read_tools
+from qrun._vision.images import Counted, ImageReader, no_tower
 
 _TAIL = 64  # characters: more than a template adds around the text that it leaves open
 
@@ -19,6 +21,7 @@ _TAIL = 64  # characters: more than a template adds around the text that it leav
 @dataclass(frozen=True)
 class Chat:
     prompt: list[int]
+    images: list[Counted]  # not yet decoded
     grammar: str | None
     expected: Expected
     _codec: Codec
@@ -49,6 +52,7 @@ def read_chat(
     add_generation_prompt: object = None,
     continue_final_message: object = None,
     context: int | None = None,
+    images: ImageReader | None = None,
 ) -> Chat:
     """Takes the fields of OpenAI's chat request as they came, with None for those left out."""
     checked, offered = chat_messages(messages), read_tools(tools, tool_choice, parallel_tool_calls)
@@ -63,8 +67,13 @@ def read_chat(
     if continues and prompts:
         raise BadValue("continue_final_message and add_generation_prompt cannot both be true.", "add_generation_prompt")
     variables["add_generation_prompt"] = prompts
-    text = codec.template(bool(offered.listed)).render(checked, offered.listed, variables, continues)
-    prompt = codec.encode_within(text, context, "messages")
+    if (parts := images_of(checked)) and not images:
+        raise no_tower(codec.name, parts[0].name)
+    pictured = ImagePrompt(codec, images) if parts and images else None
+    text = codec.template(bool(offered.listed)).render(checked, offered.listed, variables, continues, pictured)
+    prompt, placed = (
+        pictured.encode(text, context) if pictured else (codec.encode_within(text, context, "messages"), [])
+    )
 
     settings = codec.settings
     reasoning = REASONING_FORMATS[settings.reasoning_format] if settings.reasoning_format else None
@@ -76,7 +85,7 @@ def read_chat(
         constraint is not None,
         {call["id"] for message in checked for call in message.get("tool_calls", ()) if "id" in call},
     )
-    return Chat(prompt, chat_grammar(codec.markers, expected, constraint), expected, codec, constraint)
+    return Chat(prompt, placed, chat_grammar(codec.markers, expected, constraint), expected, codec, constraint)
 
 
 def _flag(name: str, value: object, default: object) -> bool:

@@ -27,10 +27,11 @@ class NoChatTemplate(BadValue):
 
 class Codec:
     def __init__(self, artifact: Artifact) -> None:
-        self._name = artifact.name
+        self.name = artifact.name
         self._file = artifact.path / TOKENIZER
         self._json = self._file.read_bytes()  # now: later the path may lead nowhere, or to another model's
         self.settings = artifact.text_settings()
+        self.vision = artifact.vision_settings()
         self._templates: dict[str, FittedTemplate] = {}
 
     @cached_property
@@ -56,7 +57,7 @@ class Codec:
         sources = self.settings.chat_templates
         name = "tool_use" if with_tools and "tool_use" in sources else "default"
         if name not in sources:
-            raise NoChatTemplate(f"{self._name} has no chat template, so it can only continue plain text.", "messages")
+            raise NoChatTemplate(f"{self.name} has no chat template, so it can only continue plain text.", "messages")
         if name not in self._templates:
             from qrun._text.fitting import FittedTemplate
 
@@ -92,7 +93,7 @@ class Codec:
     def encode_chat(
         self, messages: object, variables: Mapping[str, Any] | None = None, context: int | None = None
     ) -> list[int]:
-        """The template alone decides whether there is a BOS, as in transformers."""
+        """Of a chat without images. The template alone decides whether there is a BOS, as in transformers."""
         text = self.template().render(chat_messages(messages), variables=variables or {})
         return self.encode_within(text, context, "messages")
 
@@ -100,11 +101,14 @@ class Codec:
         """With special tokens by their names."""
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=False))
 
-    def encode_within(self, text: str, context: int | None, name: str) -> list[int]:
-        """Tokenizing takes 200 bytes a character, so a text is refused as soon as its start is far too long."""
+    def encode_within(self, text: str, context: int | None, name: str, used: int = 0) -> list[int]:
+        """Tokenizing takes 200 bytes a character, so a text is refused as soon as its start is far too long.
+
+        `used` tokens of the prompt come before it.
+        """
         size = max(8 * (context or 0), 16 * LONG_TEXT)
-        while context and size < len(text):
-            if len(self.encode(text[:size])) > 2 * context:
+        while context and (size < len(text) or used > 2 * context):
+            if used + len(self.encode(text[:size])) > 2 * context:
                 raise ContextExceeded(
                     f"This model's maximum context length is {context} tokens, but the prompt has more than twice "
                     "as many. Shorten the prompt.",

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -10,9 +11,11 @@ from qrun._artifact import TextSettings
 from qrun._options import BadValue
 from qrun._text import formats
 from qrun._text.habits import Habits
-from qrun._text.messages import REASONING_FIELDS, Message
+from qrun._text.image_prompts import ImagePrompt
+from qrun._text.messages import REASONING_FIELDS, Content, Message
 from qrun._text.output import IS_SHORT_ID, spell_id
 from qrun._text.template import ChatTemplate
+from qrun._vision.images import ImagePart
 
 _INSTRUCTING = ("system", "developer")
 _CUT = "CONTINUE_FINAL_MESSAGE_TAG "  # transformers' own, since a template may treat other text differently
@@ -31,9 +34,12 @@ class FittedTemplate:
         tools: Sequence[dict[str, Any]] = (),
         variables: Mapping[str, Any] = {},
         continues: bool = False,
+        images: ImagePrompt | None = None,
     ) -> str:
         """`messages` come from chat_messages. With `continues`, the text stops at the end of the last one's content."""
         if continues:
+            if not isinstance(messages[-1]["content"], str):
+                raise BadValue("A message with an image cannot be continued.", "continue_final_message")
             messages = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + _CUT}]
         messages = self._fit_questions(self._fit_instructions(messages))
         if any("tool_calls" in message or message["role"] == "tool" for message in messages):
@@ -42,6 +48,9 @@ class FittedTemplate:
             messages = [self._fit_reasoning(message) for message in messages]
         if tools:
             messages, variables = self._offer(tools, messages, variables)
+        if images:
+            takes_parts = partial(self._habits.takes_images, marker=images.marker)
+            messages, variables = [images.show(each, takes_parts) for each in messages], images.hide_markers(variables)
         text = self._template.render(messages, variables)
         if not continues:
             return text
@@ -69,7 +78,7 @@ class FittedTemplate:
         if habits.takes(merged[0]["role"], "user") or not habits.takes("user"):
             return [merged[0] | {"content": content}, *kept]
         if kept and kept[0]["role"] == "user":  # it has no such role at all
-            return [kept[0] | {"content": "\n\n".join(filter(None, (content, kept[0]["content"])))}, *kept[1:]]
+            return [kept[0] | {"content": _paragraphs(list(filter(None, (content, kept[0]["content"]))))}, *kept[1:]]
         return [{"role": "user", "content": content}, *kept]
 
     def _fit_questions(self, messages: list[Message]) -> list[Message]:
@@ -83,7 +92,7 @@ class FittedTemplate:
                 runs[-1].append(message)
             else:
                 runs.append([message])
-        return [run[0] | {"content": "\n\n".join(each["content"] for each in run)} for run in runs]
+        return [run[0] | {"content": _paragraphs([each["content"] for each in run])} for run in runs]
 
     def _fit_calls(self, messages: list[Message]) -> list[Message]:
         habits = self._habits
@@ -143,6 +152,18 @@ class FittedTemplate:
         if self._habits.needs_whole_tools:
             tools = [tool | {"function": _whole(tool["function"])} for tool in tools]
         return messages, {**variables, "tools": list(tools)}
+
+
+def _paragraphs(contents: list[Content]) -> Content:
+    if len(texts := [each for each in contents if isinstance(each, str)]) == len(contents):
+        return "\n\n".join(texts)
+    parts: list[str | ImagePart] = []
+    for content in contents:
+        first, *rest = [content] if isinstance(content, str) else content
+        if parts and isinstance(parts[-1], str) and isinstance(first, str):  # Gemma's template trims each part
+            first = f"{parts.pop()}\n\n{first}"
+        parts += [first, *rest]
+    return parts
 
 
 def _whole(function: dict[str, Any]) -> dict[str, Any]:

@@ -21,6 +21,7 @@ class Habits:
     def __init__(self, template: ChatTemplate, source: str) -> None:
         self._template = template
         self._roles: dict[tuple[str, ...], bool] = {}
+        self._image_roles: dict[str, bool] = {}
         self.knows_developer = "'developer'" in source or '"developer"' in source
 
     def takes(self, *roles: str) -> bool:
@@ -30,6 +31,17 @@ class Habits:
             text = self._render(messages)
             self._roles[roles] = all(message["content"] in text for message in messages)
         return self._roles[roles]
+
+    def takes_images(self, role: str, marker: str) -> bool:
+        """Whether it writes the marker for an image part of the user or of a tool."""
+        if role not in self._image_roles:
+            parts = [{"type": "image"}, {"type": "text", "text": "probe_caption"}]
+            if role == "tool" and self.arguments:
+                text = self._calls(result=parts, content=self.empty_content)
+            else:
+                text = self._render([_QUESTION, _ANSWER, {"role": role, "content": parts}])
+            self._image_roles[role] = marker in text and "probe_caption" in text
+        return self._image_roles[role]
 
     @cached_property
     def tools(self) -> Literal["variable", "system"] | None:
@@ -93,12 +105,18 @@ class Habits:
             "probe_thought" not in field and "probe_thought" in part and "'type'" not in part and '"type"' not in part
         )
 
-    def _calls(self, arguments: object = None, ids: tuple[str, ...] = ("probe0001",), **fields: Any) -> str:
+    def _calls(
+        self,
+        arguments: object = None,
+        ids: tuple[str, ...] = ("probe0001",),
+        result: object = "probe_result",
+        **fields: Any,
+    ) -> str:
         if arguments is None:
             arguments = _ARGUMENTS if self.arguments == "string" else {"probe_key": "probe_value"}
         function = {"name": "probe_tool", "arguments": arguments}
         calls = [{"id": each, "type": "function", "function": function} for each in ids]
-        results = [{"role": "tool", "tool_call_id": each, "content": "probe_result"} for each in ids]
+        results = [{"role": "tool", "tool_call_id": each, "content": result} for each in ids]
         return self._render([_QUESTION, {"role": "assistant", "tool_calls": calls, **fields}, *results], tools=[_TOOL])
 
     def _render(self, messages: list[Message], **variables: Any) -> str:

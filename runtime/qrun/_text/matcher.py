@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
@@ -120,6 +121,11 @@ class Matcher:
         self._inner.consume_token(token)
         self._check()
         return False
+
+    def copy(self) -> Matcher:
+        twin = copy.copy(self)
+        twin._inner = self._inner.deep_copy()
+        return twin
 
     def _check(self) -> None:
         if self._inner.is_error():

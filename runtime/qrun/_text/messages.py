@@ -1,12 +1,14 @@
 """Check chat messages, and put them in one plain form."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from qrun._options import BadValue
+from qrun._vision.images import ImagePart
 
 Message = dict[str, Any]
+Content = str | list[str | ImagePart]  # a list only if it has an image
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
@@ -16,6 +18,17 @@ def chat_messages(messages: object) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         raise BadValue("messages must be a list of at least one message.", "messages")
     return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def images_of(messages: list[Message]) -> list[ImagePart]:
+    lists = (message["content"] for message in messages if isinstance(message["content"], list))
+    return [part for content in lists for part in content if isinstance(part, ImagePart)]
+
+
+def content_of(parts: Iterable[str | ImagePart]) -> Content:
+    listed = list(parts)
+    texts = [part for part in listed if isinstance(part, str)]
+    return "\n".join(texts) if len(texts) == len(listed) else listed
 
 
 def _message(message: object, name: str) -> Message:
@@ -29,7 +42,11 @@ def _message(message: object, name: str) -> Message:
     # Clients send replies back with their empty fields, which templates test for by presence.
     fields = {key: value for key, value in message.items() if value is not None and value != []}
     content = message.get("content")
-    fields["content"] = "" if content is None and role in ("assistant", "tool") else _text(content, f"{name}.content")
+    empty = content is None and role in ("assistant", "tool")
+    fields["content"] = "" if empty else _content(content, f"{name}.content")
+    if role not in ("user", "tool") and (images := images_of([fields])):
+        name = images[0].name
+        raise BadValue(f"{name} is an image in a message of the {role}. Only users and tools can send them.", name)
     for key in ("tool_call_id", *REASONING_FIELDS):
         if not isinstance(fields.get(key, ""), str):
             raise BadValue(f"{name}.{key} must be a string.", f"{name}.{key}")
@@ -57,19 +74,28 @@ def _call(call: object, name: str) -> dict[str, Any]:
     return plain if call_id is None else {"id": call_id, **plain}
 
 
-def _text(content: object, name: str) -> str:
+def _content(content: object, name: str) -> Content:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
-        raise BadValue(f"{name} must be a string or a list of text parts.", name)
-    texts = []
-    for part in content:
-        kind = part.get("type", part) if isinstance(part, Mapping) else None
-        if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
-            raise BadValue(
-                f"{name} has a part {reprlib.repr(kind or part)}, but the model reads only parts like "
-                '{"type": "text", "text": "..."}.',
-                name,
-            )
-        texts.append(part[kind])
-    return "\n".join(texts)
+        raise BadValue(f"{name} must be a string or a list of parts.", name)
+    return content_of(_part(part, name, index) for index, part in enumerate(content))
+
+
+def _part(part: Any, name: str, index: int) -> str | ImagePart:
+    if isinstance(part, ImagePart):  # from another API's reader
+        return part
+    kind = part.get("type", part) if isinstance(part, Mapping) else None
+    if kind == "image_url":
+        url = part.get(kind)
+        if isinstance(url := url.get("url") if isinstance(url, Mapping) else url, str):
+            return ImagePart(url, f"{name}[{index}]")
+    if kind == "image":  # as transformers takes it
+        return ImagePart(part.get("image", part.get("path", part.get("url"))), f"{name}[{index}]", is_url=False)
+    if kind not in ("text", "refusal") or not isinstance(text := part.get(kind), str):
+        raise BadValue(
+            f"{name} has a part {reprlib.repr(kind or part)}, but a model reads only parts like "
+            '{"type": "text", "text": "..."} and {"type": "image_url", "image_url": {"url": "data:..."}}.',
+            name,
+        )
+    return text
