@@ -102,7 +102,7 @@ class Builder:
         return Graph(architecture, operations, self.context, self.logit_cap, self.long_rope, draft=tuple(self.draft))
 
     def branch(self, stated: Settings | None = None, defaults: Mapping[str, Any] | None = None) -> "Builder":
-        """A builder of other operations on the same weights. It has the model's sizes, unless it gets its own config."""
+        """A builder of other operations on the same weights. It has the model's sizes, unless it gets a config."""
         other = copy.copy(self)
         other.operations, other.notes = [], []
         if stated is not None:

@@ -3,6 +3,7 @@
 from qcompile._architectures import deepseek_v2
 from qcompile._architectures.builder import Builder
 from qcompile._architectures.decoder import decoder
+from qcompile._architectures.draft import draft
 from qcompile._architectures.latent import latent_attention
 
 MODEL_TYPE = "deepseek_v3"
@@ -27,3 +28,4 @@ DEFAULTS = deepseek_v2.DEFAULTS | {
 
 def describe(model: Builder) -> None:
     decoder(model, latent_attention, deepseek_v2.mixture)
+    draft(model, latent_attention, deepseek_v2.mixture)

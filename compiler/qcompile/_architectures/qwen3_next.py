@@ -6,6 +6,7 @@ from qcompile._architectures.attention import attention
 from qcompile._architectures.builder import Builder
 from qcompile._architectures.decoder import Block, decoder, layers_of_type
 from qcompile._architectures.delta import delta_net
+from qcompile._architectures.draft import draft
 from qcompile._architectures.qwen3_moe import mixture
 from qcompile._graph import Value
 
@@ -44,6 +45,7 @@ def hybrid(model: Builder, feed: Block, *, grouped: bool) -> None:
     model.require("attn_output_gate", True)
     model.require("use_sliding_window", False)
     model.norms_add_one = True
+    attend = partial(attention, head_norms=True, gated=True)
     recurrent = layers_of_type(
         model, "linear_attention", lambda layer: (layer + 1) % config.integer("full_attention_interval") != 0
     )
@@ -51,6 +53,7 @@ def hybrid(model: Builder, feed: Block, *, grouped: bool) -> None:
     def mix(model: Builder, layer: int, source: Value) -> Value:
         if recurrent[layer]:
             return delta_net(model, layer, source, grouped=grouped)
-        return attention(model, layer, source, head_norms=True, gated=True)
+        return attend(model, layer, source)
 
     decoder(model, mix, feed)
+    draft(model, attend, feed)
