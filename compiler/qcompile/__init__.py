@@ -21,6 +21,8 @@ def compile(
     tokenizer: str | PathLike[str] | None = None,
     chat_template: str | PathLike[str] | None = None,
     hf_overrides: Mapping[str, Any] | str | None = None,
+    text_only: bool = False,
+    mmproj: str | PathLike[str] | None = None,
     trust_remote_code: bool = False,
     quantization: str | None = None,
     activations: Literal["auto", "fp8"] = "auto",
@@ -41,6 +43,8 @@ def compile(
     tokenizer      a folder, a file or a Hugging Face id whose tokenizer replaces the model's
     chat_template  a Jinja template, or its file
     hf_overrides   changes to the model's config, as a mapping or as JSON; one with no effect is an error
+    text_only      leave out the model's vision tower
+    mmproj         the file with a GGUF model's vision tower, if it is not the one beside the model
     activations    "fp8" rounds the inputs of FP8 and 4-bit matrices in large steps: faster, and less accurate
     tune           "off" uses no records; "auto", the default, times what has none, on a GPU; "full" times everything
     tune_budget    the most seconds to spend timing
@@ -64,6 +68,8 @@ def compile(
         tokenizer=tokenizer,
         chat_template=chat_template,
         hf_overrides=hf_overrides,
+        text_only=text_only,
+        mmproj=mmproj,
         trust_remote_code=trust_remote_code,
         quantization=quantization,
         activations=activations,

@@ -137,6 +137,8 @@ def _show_version(context: click.Context, _: click.Parameter, wanted: bool) -> N
 @click.option(
     "--hf-overrides", metavar="JSON", multiple=True, help="Changes to the model's config, such as rope_scaling."
 )
+@click.option("--text-only", is_flag=True, help="Leave out the model's vision tower, so that it takes no images.")
+@click.option("--mmproj", metavar="FILE", help="A GGUF model's vision tower. Default: the mmproj file beside it.")
 @click.option("--trust-remote-code", is_flag=True, help="No effect: a checkpoint's code is never run.")
 @click.option("-q", "--quantization", metavar="NAME", help="No effect: formats are read from the checkpoint.")
 @click.option("--dry-run", is_flag=True, help="Read only headers, and print formats, types, padding and memory.")

@@ -15,6 +15,7 @@ from qcompile._writer import Compiled
 _LABELS = {
     "read": "Reading the checkpoint",
     "reference": "Running the reference",
+    "tower": "Running the vision tower",
     "kernels": "Building kernels",
     "tuning": "Timing kernels",
     "weights": "Packing weights",
@@ -75,9 +76,11 @@ def outcome(compiled: Compiled, progress: Progress, total_seconds: float) -> dic
 
 
 def summary(compiled: Compiled, progress: Progress, total_seconds: float) -> str:
-    report, count = compiled.report, compiled.report["parameters"]
-    parameters = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
+    report, parameters = compiled.report, _count_text(compiled.report["parameters"])
     rows = {"model": f"{report['architecture']}, {parameters} parameters as {', '.join(report['encodings'])}"}
+    for label, what in (("tower", "for images"), ("draft", "for qrun --speculate mtp")):
+        if part := report.get(label):  # a tuned artifact's report may be older than these
+            rows[label] = f"{_count_text(part['parameters'])} of those parameters, {what}"
     for name, target in report["targets"].items():
         rows[name] = (
             f"{size_text(target['weight_bytes'])} of weights, {target['kernels']} kernels, "
@@ -106,6 +109,10 @@ def summary(compiled: Compiled, progress: Progress, total_seconds: float) -> str
             *(f"Warning: {warning}" for warning in report["warnings"]),
         ]
     )
+
+
+def _count_text(count: int) -> str:
+    return f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
 
 
 def _reused(progress: Progress) -> str:

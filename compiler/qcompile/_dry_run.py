@@ -11,7 +11,7 @@ from qcompile._checkpoint import Checkpoint, collector_paused
 from qcompile._errors import CompileError
 from qcompile._matrix import Matrix
 from qcompile._progress import size_text
-from qcompile._stages import EmbedStage, ExpertsStage, ProjectStage, Stage
+from qcompile._stages import EmbedStage, ExpertsStage, Opening, ProjectStage, Stage
 from qcompile._weights import Stored
 from qrun._split import Split
 
@@ -62,11 +62,15 @@ def _order_unread(stored: Stored) -> bool:
 
 
 def _target(checkpoint: Checkpoint, target: str, options: _pipeline.Options, context: int) -> dict[str, Any]:
+    vision = checkpoint.graph.tower.settings if checkpoint.graph.tower else None
+
     def divided(split: Split) -> list[dict[str, int]]:
-        return _fitting.memory(_pipeline.program_for(checkpoint, target, replace(options, split=split)), context)
+        return _fitting.memory(
+            _pipeline.program_for(checkpoint, target, replace(options, split=split)), context, vision
+        )
 
     program = _pipeline.program_for(checkpoint, target, options)
-    facts, ranks = _report.target(program, [rank.plan() for rank in program.ranks]), _fitting.memory(program, context)
+    facts, ranks = _report.target(program), _fitting.memory(program, context, vision)
     padding = {}
     for stage in program.ranks[0].stages:
         for matrix in _tiled(stage):
@@ -78,7 +82,7 @@ def _target(checkpoint: Checkpoint, target: str, options: _pipeline.Options, con
     return facts | {"padding": padding, "memory": memory, "cards": _fitting.by_card(target, ranks, divided)}
 
 
-def _tiled(stage: Stage) -> list[Matrix]:
+def _tiled(stage: Stage | Opening) -> list[Matrix]:
     """The matrices that a stage cuts into tiles. One expert stands for its bank."""
     match stage:
         case EmbedStage():
@@ -138,6 +142,10 @@ def _memory_lines(facts: dict[str, Any], name: str) -> Iterator[str]:
     for each in facts["formats"]:
         if each["packed_ratio"][name] > _report.WIDENED:
             yield f"           {each['format']} as {each['encoding']} takes {each['packed_ratio'][name]:.2f}x its bytes"
+    if tower := target["tower_weight_bytes"]:
+        yield f"           {size_text(tower)} is the vision tower's, which --text-only leaves out with its buffers"
+    if draft := target["draft_weight_bytes"]:
+        yield f"           qrun --speculate mtp adds {size_text(draft)} for the multi-token head"
     yield f"  buffers  {size_text(memory['buffer_bytes'])}"
     yield f"  cache    {size_text(memory['cache_bytes'])}, and as much for each further sequence"
     if ranks[1:]:

@@ -12,6 +12,8 @@ from qrun._pages import sequence_bytes
 from qrun._split import Split
 from qrun._start import choose_limits
 from qrun._step import Limits
+from qrun._variants import without_draft
+from qrun._vision.settings import VisionSettings
 
 # As they are sold, in GB. Every card has at least so many times 10^9 bytes.
 _CARDS = {
@@ -29,16 +31,14 @@ _CARDS = {
 _SPLITS = (Split(2), Split(4), Split(8), Split(8, 2), Split(8, 4))  # a machine seldom has more than eight cards
 
 
-def memory(program: Program, context: int) -> list[dict[str, int]]:
-    """Of each rank, with one sequence of `context` tokens."""
-    limits, ranks = choose_limits(Options(), context, on_gpu=program.target != "cpu"), []
+def memory(program: Program, context: int, vision: VisionSettings | None = None) -> list[dict[str, int]]:
+    """Of each rank, with one sequence of `context` tokens. A draft is loaded only on request, so it is left out."""
+    limits, ranks = choose_limits(Options(), context, program.target != "cpu", vision), []
     for rank in program.ranks:
-        plan = rank.plan()
+        plan, weights = without_draft(rank.plan()), rank.lowered.weights.values()
         sizes = {
-            "weight_bytes": sum(packed.size for packed in rank.lowered.weights.values()),
-            "buffer_bytes": sum(
-                b.row_bytes * b.row_count(limits.tokens, limits.outputs) for b in plan.buffers.values()
-            ),
+            "weight_bytes": sum(packed.size for packed in weights if packed.program in plan.programs),
+            "buffer_bytes": sum(buffer.row_bytes * limits.rows(buffer) for buffer in plan.buffers.values()),
             "cache_bytes": sequence_bytes(plan, limits),
         }
         ranks.append(sizes | {"total_bytes": sum(sizes.values())})

@@ -1,6 +1,7 @@
 """A model as a list of coarse operations. It names no format and no target."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from qcompile._matrix import Matrix
 from qcompile_kernels.activation import Activation
 from qcompile_kernels.gains import NO_GAINS, Gains
+from qrun._plan import DRAFT, DRAFT_NEXT, TEXT, VISION
 from qrun._vision.settings import VisionSettings
 
 Vector = NDArray[np.float32]
@@ -47,6 +49,7 @@ class Linear:
     weight: Matrix
     bias: Vector | None = None
     gains: Gains = NO_GAINS  # these, and those of Gate and Experts, come only from `_rescale`, after the reference
+    partial: bool = False  # with --tp: the source is cut, so the result is one rank's part of a sum
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +81,10 @@ class Attention:
     gate: Value | None = None  # if set, the result is multiplied by sigmoid(gate)
     mutual: bool = False  # whether an image's tokens also see all of that image
     cache_scales: tuple[float, float] | None = None  # the checkpoint's: an FP8 cache divides keys and values by these
+
+    @property
+    def given_scales(self) -> tuple[float | None, float | None]:
+        return self.cache_scales or (None, None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,6 +135,11 @@ class LatentAttention:
     def inner(self) -> Value:
         """Stands for what the absorbed form holds in 16 bits: latents, keys, and queries before and after key_up."""
         return Value(f"{self.output.name}.latent", self.compressed.width)
+
+    @property
+    def cached(self) -> Value:
+        """Stands for the latents and the turned keys."""
+        return Value(f"{self.output.name}.cached", self.compressed.width)
 
 
 @dataclass(frozen=True, eq=False)
@@ -302,6 +314,7 @@ class Activate:
     output: Value
     source: Value
     kind: Gelu
+    gain: float = 1.0  # as in Gate
 
 
 @dataclass(frozen=True, eq=False)
@@ -344,6 +357,18 @@ class Graph:
     tower: Tower | None = None
     # The multi-token head. From a token's Carried and the Embed of the next, the logits of the token after that.
     draft: tuple[Operation, ...] = ()
+
+    @property
+    def programs(self) -> dict[str, Sequence[Operation]]:
+        """The operations of each of a plan's programs."""
+        every = {VISION: self.tower.operations if self.tower else (), DRAFT: self.draft, DRAFT_NEXT: self.draft}
+        return {TEXT: self.operations} | {name: operations for name, operations in every.items() if operations}
+
+    def rewritten(self, change: Callable[[Sequence[Operation]], Sequence[Operation]]) -> "Graph":
+        """With the text, the tower and the draft each changed so."""
+        tower = self.tower and replace(self.tower, operations=tuple(change(self.tower.operations)))
+        draft = self.draft and tuple(change(self.draft))
+        return replace(self, operations=tuple(change(self.operations)), tower=tower, draft=draft)
 
 
 def matrices_of(operation: Operation) -> list[Matrix]:

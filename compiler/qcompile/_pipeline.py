@@ -9,17 +9,18 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 from qcompile import _bundle, _checkpoint, _dtypes, _split, _staging, _targets, _writer
 from qcompile._errors import CompileError
-from qcompile._graph import Embed, Graph, matrices_of
+from qcompile._graph import Embed, Graph, Operation, matrices_of
 from qcompile._program import Program, build_kernels, building_kernels, prepare, tuned
 from qcompile._progress import Progress
 from qcompile._sample import sample_tokens
 from qcompile._tune.tuner import Settings
 from qcompile._writer import Compiled
 from qcompile_kernels.encoding import Float
+from qrun._plan import VISION
 from qrun._split import WHOLE, Split
 
 if TYPE_CHECKING:
-    from qcompile._reference import Reference
+    from qcompile._reference import Reference, TowerReference
 
 Quantize = Literal["int8", "int4"] | None
 _NO_FP8 = (
@@ -38,6 +39,8 @@ class Options:
     tokenizer: str | None = None
     chat_template: str | None = None
     hf_overrides: str | Mapping[str, Any] | None = None
+    text_only: bool = False
+    mmproj: str | None = None
     notes: tuple[str, ...] = ()  # on flags that other engines need, and that change nothing here
     fp8: bool = False
     tuning: Settings | None = None  # if any flag of tuning was given
@@ -55,6 +58,8 @@ class Options:
         tokenizer: str | PathLike[str] | None = None,
         chat_template: str | PathLike[str] | None = None,
         hf_overrides: str | Mapping[str, Any] | None = None,
+        text_only: bool = False,
+        mmproj: str | PathLike[str] | None = None,
         trust_remote_code: bool = False,
         quantization: str | None = None,
         activations: str = "auto",
@@ -69,6 +74,8 @@ class Options:
             raise CompileError(f"Cannot quantize to {quantize!r}. Use int8 or int4.")
         if activations not in ("auto", "fp8"):
             raise CompileError(f"Unknown --activations {activations!r}. Use auto or fp8, or see --dtype.")
+        if text_only and mmproj is not None:
+            raise CompileError("--text-only has no use for --mmproj. Leave one out.")
         notes, tunes = [], (tune, tune_budget, tuning)
         if trust_remote_code:
             notes.append("--trust-remote-code has no effect: a checkpoint's Python code is never run.")
@@ -89,6 +96,8 @@ class Options:
             tokenizer=None if tokenizer is None else fspath(tokenizer),
             chat_template=None if chat_template is None else fspath(chat_template),
             hf_overrides=hf_overrides,
+            text_only=bool(text_only),
+            mmproj=None if mmproj is None else fspath(mmproj),
             notes=tuple(notes),
             fp8=activations == "fp8",
             tuning=None if tunes == (None, None, None) else Settings.parse(*tunes),
@@ -140,6 +149,8 @@ def read(model: str | PathLike[str], options: Options, dry_run: bool = False) ->
         tokenizer=options.tokenizer,
         chat_template=options.chat_template,
         hf_overrides=options.hf_overrides,
+        text_only=options.text_only,
+        mmproj=options.mmproj,
         dry_run=dry_run,
     )
     flags = checkpoint.source["flags"] | ({"dtype": options.dtype} if options.dtype else {})
@@ -169,22 +180,41 @@ def compile_checkpoint(checkpoint: _checkpoint.Checkpoint, options: Options, pro
     _staging.check_space(output, _writer.space_needed(guessed))
     with _staging.unwinding_on_sigterm(), building_kernels(guessed, progress) as early:
         tokens = sample_tokens(checkpoint)
-        reference = _evaluate(graph, tokens, guessed, progress)
-        programs = [program_for(checkpoint, target, options, reference.peaks) for target in options.targets]
+        reference, seen = _evaluate(graph, tokens, guessed, progress), _evaluate_tower(graph, guessed, progress)
+        peaks = {**reference.peaks, **(seen.peaks if seen else {})}
+        programs = [program_for(checkpoint, target, options, peaks) for target in options.targets]
+        # The tolerances must follow the final types.
         if any(program.dtypes.rounding not in reference.rounded for program in programs):
-            reference = _evaluate(graph, tokens, programs, progress)  # the tolerances must follow the final types
+            reference = _evaluate(graph, tokens, programs, progress)
+        if seen and any(program.dtypes.of(VISION).rounding not in seen.rounded for program in programs):
+            seen = _evaluate_tower(graph, programs, progress)
         built = early.result()
         programs = [tuned(program, progress) for program in programs]
         binaries = build_kernels(programs, progress, built=built)
-        return _writer.write(output, checkpoint, reference, programs, binaries, progress)
+        return _writer.write(output, checkpoint, reference, seen, programs, binaries, progress)
 
 
 def _evaluate(graph: Graph, tokens: Sequence[int], programs: Sequence[Program], progress: Progress) -> "Reference":
-    weights = sum(m.rows * m.columns for op in graph.operations if not isinstance(op, Embed) for m in matrices_of(op))
-    with progress.step("reference", weights) as advance:
+    with progress.step("reference", _weights_read(graph.operations)) as advance:
         from qcompile._reference import evaluate  # importing torch takes seconds
 
-        return evaluate(graph, tokens, sorted({program.dtypes.rounding for program in programs}), advance)
+        roundings = {rounding for program in programs for rounding in program.dtypes.roundings.values()}
+        return evaluate(graph, tokens, sorted(roundings), advance)
+
+
+def _evaluate_tower(graph: Graph, programs: Sequence[Program], progress: Progress) -> "TowerReference | None":
+    if not graph.tower:
+        return None
+    with progress.step("tower", _weights_read(graph.tower.operations)) as advance:
+        from qcompile._reference import evaluate_tower
+        from qrun._vision.self_test import image
+
+        roundings = {program.dtypes.of(VISION).rounding for program in programs}
+        return evaluate_tower(graph.tower, *image(graph.tower.settings), sorted(roundings), advance)
+
+
+def _weights_read(operations: Sequence[Operation]) -> int:
+    return sum(m.rows * m.columns for op in operations if not isinstance(op, Embed) for m in matrices_of(op))
 
 
 def default_output(name: str, targets: Sequence[str]) -> Path:

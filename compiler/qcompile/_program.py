@@ -6,16 +6,17 @@ from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import cycle
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from qcompile import _dtypes, _targets
+from qcompile import _dtypes, _fp8_cache, _targets
 from qcompile._errors import CompileError
 from qcompile._graph import Graph
 from qcompile._progress import Progress
 from qcompile._rescale import rescaled
 from qcompile._split import stages_by_rank
-from qcompile._stages import Stage
+from qcompile._stages import Listing, by_program
 from qcompile._targets.draft import logits_of
 from qcompile._targets.lowered import Lowered, Packed
 from qcompile._threads import thread_pool
@@ -23,16 +24,34 @@ from qcompile._tune.tuner import Settings, Tuner
 from qcompile_kernels.build import build, toolchain_version
 from qcompile_kernels.encoding import Float
 from qcompile_kernels.source import Binary, Source, ToolchainError
-from qrun._plan import Plan, ptx_file
+from qrun._artifact import FP8
+from qrun._plan import DRAFT, DRAFT_NEXT, TEXT, VISION, Plan, ptx_file
 from qrun._split import WHOLE, Split
 
 Binaries = Mapping[Source, Binary]
+_FILE_ORDER = (TEXT, VISION, DRAFT, DRAFT_NEXT)  # so that a runtime with no use for the draft can stop short of it
 
 
 class Rank(NamedTuple):
-    stages: Sequence[Stage]
+    stages: Listing
     lowered: Lowered
     weights_file: str
+    fp8: "Rank | None" = None  # the same with an E4M3 cache
+
+    @property
+    def variants(self) -> dict[str, "Rank"]:
+        """By the end of their plans' names."""
+        return {"": self} | ({FP8: self.fp8} if self.fp8 else {})
+
+    @property
+    def weights(self) -> list[tuple[str, Packed]]:
+        """Of both. Nearly all come twice."""
+        return [item for each in self.variants.values() for item in each.lowered.weights.items()]
+
+    @property
+    def listing(self) -> Listing:
+        """What `lower` makes both from."""
+        return (self.fp8 or self).stages
 
     def plan(self, binaries: Binaries | None = None) -> Plan:
         """Without binaries, it is good only for its sizes."""
@@ -52,7 +71,8 @@ class Program:
 
     @property
     def sources(self) -> list[Source]:
-        return list(dict.fromkeys(source for rank in self.ranks for source in rank.lowered.sources))
+        variants = (each for rank in self.ranks for each in rank.variants.values())
+        return list(dict.fromkeys(source for each in variants for source in each.lowered.sources))
 
     def kernel_files(self, binaries: Binaries) -> dict[str, str | bytes]:
         """By name. The sources are for inspection only."""
@@ -78,6 +98,7 @@ def prepare(
     dtypes = _dtypes.resolve(graph, target, dtype, peaks, declared)
     if fp8:
         dtypes = _dtypes.with_fp8(dtypes, graph, target)
+    dtypes = _dtypes.with_fp8_cache(dtypes, graph, peaks or {})
     stages = stages_by_rank(rescaled(graph, dtypes.scales), dtypes, split)
     return lower(Tuner(target, tuning or Settings()), dtypes, stages, graph.long_rope, ptx, split)
 
@@ -85,15 +106,15 @@ def prepare(
 def lower(
     tuner: Tuner,
     dtypes: _dtypes.Dtypes,
-    stages: Sequence[Sequence[Stage]],
+    stages: Sequence[Listing],
     long_rope: int,
     ptx: bool = False,
     split: Split = WHOLE,
 ) -> Program:
-    """`stages` has each rank's."""
+    """`stages` has each rank's. If they have an FP8 cache, there is a plan with it and one without."""
     ptx = ptx and _targets.takes_ptx(tuner.target)
     tuner.forget()
-    logits = logits_of(stages[split.sampler])
+    logits = logits_of(by_program(stages[split.sampler])[TEXT])
     assert logits
 
     def plan(rank: int, lowered: Lowered, binaries: Mapping[str, Binary]) -> Plan:
@@ -102,10 +123,15 @@ def lower(
         own = lowered.plan(binaries)
         return own._replace(vocabulary=logits.width, rank=rank, long_rope=long_rope, cuda=cuda, ptx=ptx)
 
-    ranks = []
-    for rank, lowered in enumerate(_targets.lower_ranks(stages, tuner.target, tuner.choose)):
+    def rank_of(rank: int, listing: Listing, lowered: Lowered) -> Rank:
         file = f"weights/{lowered.layout}{split.suffix(rank)}.safetensors"
-        ranks.append(Rank(stages[rank], replace(lowered, plan=partial(plan, rank, lowered)), file))
+        return Rank(listing, replace(lowered, plan=partial(plan, rank, lowered)), file)
+
+    listings = [*(stages if any(map(_fp8_cache.is_in, stages)) else ()), *map(_fp8_cache.without, stages)]
+    lowerings = _targets.lower_ranks(listings, tuner.target, tuner.choose)
+    every = list(map(rank_of, cycle(range(len(stages))), listings, lowerings))
+    in_fp8, plain = every[: -len(stages)], every[-len(stages) :]
+    ranks = [rank._replace(fp8=in_fp8[index]) if in_fp8 else rank for index, rank in enumerate(plain)]
     return Program(tuner.target, dtypes, ranks, tuner, long_rope, ptx, split)
 
 
@@ -113,16 +139,17 @@ def tuned(program: Program, progress: Progress) -> Program:
     """With the kernels that were fastest here, if its settings ask for any to be timed."""
     if not program.tuner.measure(progress):
         return program
-    stages = [rank.stages for rank in program.ranks]
+    stages = [rank.listing for rank in program.ranks]
     return lower(program.tuner, program.dtypes, stages, program.long_rope, program.ptx, program.split)
 
 
 def weights_files(programs: Iterable[Program]) -> dict[str, dict[str, Packed]]:
     """The tensors of each file. Targets with one layout share a file for each rank."""
-    files: dict[str, dict[str, Packed]] = {}
+    found: dict[str, list[tuple[str, Packed]]] = {}
     for rank in (rank for program in programs for rank in program.ranks):
-        files.setdefault(rank.weights_file, {}).update(rank.lowered.weights)
-    return files
+        found.setdefault(rank.weights_file, []).extend(rank.weights)
+    # A name keeps the place that it has first.
+    return {file: dict(sorted(own, key=lambda item: _FILE_ORDER.index(item[1].program))) for file, own in found.items()}
 
 
 def toolchains(programs: Sequence[Program]) -> dict[str, str]:

@@ -2,19 +2,19 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from qcompile import _names
 from qcompile._checkpoint import Checkpoint
-from qcompile._graph import Graph, LatentAttention, matrices_of
+from qcompile._graph import Graph, LatentAttention, Operation, matrices_of
 from qcompile._matrix import Matrix
 from qcompile._program import Program, Rank
-from qcompile._stages import EmbedStage, ExpertsStage, ProjectStage, Stage
+from qcompile._stages import EmbedStage, ExpertsStage, ProjectStage, Stage, by_program
 from qcompile._targets import packed_size
 from qcompile_kernels.encoding import Encoding
-from qrun._plan import Plan
+from qrun._plan import DRAFT, DRAFT_NEXT, TEXT, VISION, Plan
 from qrun._self_test import Answers
 
 if TYPE_CHECKING:
@@ -27,17 +27,13 @@ _BLUNT_TOLERANCE = 0.5  # unrelated logits are about 1.4 apart
 
 
 def report(
-    checkpoint: Checkpoint,
-    reference: "Reference",
-    answers: Answers,
-    programs: Sequence[Program],
-    plans: Mapping[str, Sequence[Plan]],
+    checkpoint: Checkpoint, reference: "Reference", answers: Answers, programs: Sequence[Program]
 ) -> dict[str, Any]:
     targets = {}
     for program in programs:
         limits = answers.limits(program.target)
         tolerances = {"median_limit": round(limits.median, 4), "position_limit": round(limits.position, 4)}
-        targets[program.target] = target(program, plans[program.target]) | {"self_test": tolerances}
+        targets[program.target] = target(program) | {"self_test": tolerances}
     return model(checkpoint, list(targets)) | {
         "warnings": _warnings(reference, answers, programs),
         "reference": {
@@ -63,12 +59,32 @@ def model(checkpoint: Checkpoint, targets: Sequence[str]) -> dict[str, Any]:
         "vocabulary": graph.operations[-1].output.width,
         "parameters": encodings.total(),
         "encodings": dict(encodings.most_common()),
+        "tower": _tower(graph),
+        "draft": {"parameters": _parameters(graph.draft, graph.operations)} if graph.draft else None,
         "formats": _formats(checkpoint, listed, targets),
         "declared_dtype": checkpoint.dtype,
         "ignored_count": len(checkpoint.ignored),
         "ignored_tensors": _ignored(checkpoint.ignored),
         "notes": checkpoint.notes,
     }
+
+
+def _tower(graph: Graph) -> dict[str, int] | None:
+    if not graph.tower:
+        return None
+    operations, settings = graph.tower.operations, graph.tower.settings
+    side = settings.patch * settings.merge
+    return {
+        "parameters": _parameters(operations, graph.operations),
+        "token_pixels": side,
+        "most_image_tokens": (settings.side**2 or settings.most_pixels) // side**2,
+    }
+
+
+def _parameters(operations: Sequence[Operation], text: Sequence[Operation]) -> int:
+    """Those that are not the text's too."""
+    shared = _stored(text)
+    return sum(matrix.rows * matrix.columns for name, matrix in _stored(operations).items() if name not in shared)
 
 
 def _formats(checkpoint: Checkpoint, listed: Sequence[Matrix], targets: Sequence[str]) -> list[dict[str, Any]]:
@@ -105,14 +121,18 @@ def _ignored(reasons: Mapping[str, str]) -> dict[str, str]:
 
 def matrices(graph: Graph) -> list[Matrix]:
     """As the checkpoint divides them, but in the encodings that they are packed from."""
+    return list(_stored(operation for operations in graph.programs.values() for operation in operations).values())
+
+
+def _stored(operations: Iterable[Operation]) -> dict[str, Matrix]:
     found: dict[str, Matrix] = {}
-    for operation in graph.operations:
+    for operation in operations:
         for matrix in matrices_of(operation):
             stored, encoding = matrix.parent or matrix, matrix.encoding
             if isinstance(operation, LatentAttention):
                 encoding = Encoding.dense("f16")  # or bf16: each target's types say which
             found.setdefault(stored.name, stored if encoding == stored.encoding else replace(stored, encoding=encoding))
-    return list(found.values())
+    return found
 
 
 def _shares_read(stages: Sequence[Stage]) -> dict[str, float]:
@@ -126,8 +146,9 @@ def _shares_read(stages: Sequence[Stage]) -> dict[str, float]:
     return shares
 
 
-def target(program: Program, plans: Sequence[Plan]) -> dict[str, Any]:
+def target(program: Program) -> dict[str, Any]:
     """Bytes are those of all the ranks together. A split program also lists each one's."""
+    plans = [rank.plan() for rank in program.ranks]
     ranks = [_bytes(rank, plan) for rank, plan in zip(program.ranks, plans, strict=True)]
     facts = {
         **{key: sum(rank[key] for rank in ranks) for key in ranks[0]},
@@ -141,16 +162,33 @@ def target(program: Program, plans: Sequence[Plan]) -> dict[str, Any]:
 
 
 def _bytes(rank: Rank, plan: Plan) -> dict[str, int]:
-    sizes = {name: packed.size for name, packed in rank.lowered.weights.items()}
-    shares = _shares_read(rank.stages)
-    cached = {name: sum(group.page_bytes) // group.page_tokens for name, group in plan.caches.items()}
+    """What a token costs leaves out the tower and the draft."""
+    weights, shares = rank.lowered.weights, _shares_read(by_program(rank.stages)[TEXT])
+
+    def held_for(*programs: str) -> int:
+        return sum(packed.size for packed in weights.values() if packed.program in programs)
+
+    read = sum(packed.size * shares.get(name, 1) for name, packed in weights.items() if packed.program == TEXT)
+    text, draft = _cache_bytes(plan)
+    window = plan.caches.get("window")
     return {
-        "weight_bytes": sum(sizes.values()),
-        "weight_bytes_per_token": round(sum(size * shares.get(name, 1) for name, size in sizes.items())),
-        "cache_bytes_per_token": cached["kv"],
-        "window_bytes_per_token": cached.get("window", 0),
+        "weight_bytes": sum(packed.size for packed in weights.values()),
+        "weight_bytes_per_token": round(read),
+        "cache_bytes_per_token": text,
+        "fp8_cache_bytes_per_token": _cache_bytes(rank.fp8.plan())[0] if rank.fp8 else 0,
+        "window_bytes_per_token": sum(window.page_bytes) // window.page_tokens if window else 0,
         "state_bytes": sum(plan.state_bytes),
+        "tower_weight_bytes": held_for(VISION),
+        "draft_weight_bytes": held_for(DRAFT, DRAFT_NEXT),
+        "draft_cache_bytes_per_token": draft,
     }
+
+
+def _cache_bytes(plan: Plan) -> tuple[int, int]:
+    """For each token: the text's, and the draft's."""
+    group = plan.caches["kv"]
+    draft = group.page_bytes[-1] if DRAFT in plan.programs else 0
+    return (sum(group.page_bytes) - draft) // group.page_tokens, draft // group.page_tokens
 
 
 def tuning_warnings(program: Program) -> list[str]:

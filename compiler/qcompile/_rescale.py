@@ -12,15 +12,20 @@ import numpy as np
 
 from qcompile._errors import CompileError
 from qcompile._graph import (
+    Activate,
     Attention,
     DeltaNet,
     Experts,
     Gate,
     Graph,
     LatentAttention,
+    LayerNorm,
     Linear,
+    Merge,
     Norm,
     Operation,
+    PatchAttention,
+    Pixels,
     Rope,
     Value,
 )
@@ -38,9 +43,9 @@ Peaks = Mapping[Tensor, float]  # the largest magnitude that the reference met i
 Scales = Mapping[Tensor, float]  # those that are not 1
 
 
-def choose(graph: Graph, peaks: Peaks, target: str) -> Scales:
+def choose(operations: Sequence[Operation], peaks: Peaks, target: str) -> Scales:
     scales: dict[Tensor, float] = {}
-    for held, followers in _groups(graph, peaks):
+    for held, followers in _groups(operations, peaks):
         measured = [tensor for tensor in held if peaks.get(tensor)]
         if measured and (exponent := _exponent(measured, peaks, target)):
             scales |= dict.fromkeys([*held, *followers], 2.0**exponent)
@@ -61,12 +66,12 @@ def rescaled(graph: Graph, scales: Scales) -> Graph:
     """The same function, with each value in `scales` that many times larger."""
     if not scales:
         return graph
-    return replace(graph, operations=tuple(_rescaled(operation, scales) for operation in graph.operations))
+    return graph.rewritten(lambda operations: [_rescaled(operation, scales) for operation in operations])
 
 
-def _groups(graph: Graph, peaks: Peaks) -> Iterator[tuple[Sequence[Tensor], Sequence[Tensor]]]:
+def _groups(operations: Sequence[Operation], peaks: Peaks) -> Iterator[tuple[Sequence[Tensor], Sequence[Tensor]]]:
     """Tensors in f16 that must have one scale, and the others that then have it too."""
-    makers = {operation.output: operation for operation in graph.operations}
+    makers = {operation.output: operation for operation in operations}
 
     def earlier(*values: Value) -> Iterator[Value]:
         for value in values:
@@ -74,12 +79,13 @@ def _groups(graph: Graph, peaks: Peaks) -> Iterator[tuple[Sequence[Tensor], Sequ
             if isinstance(maker := makers[value], Rope | Norm):
                 yield from earlier(maker.source)
 
-    for operation in graph.operations:
+    for operation in operations:
         match operation:
             case Linear():
                 yield [operation.weight], ()
-                if not isinstance(makers[operation.source], Attention | LatentAttention):
-                    yield [operation.source], ()
+                maker = makers[operation.source]
+                if not isinstance(maker, Attention | LatentAttention | PatchAttention | Pixels):
+                    yield [operation.source], [maker.source] if isinstance(maker, Merge) else ()
             case Experts():
                 gates, ups, downs = ([part.weight for part in role] for role in zip(*operation.experts, strict=True))
                 # A dead expert's tiny weights do not matter beside the others'.
@@ -90,7 +96,7 @@ def _groups(graph: Graph, peaks: Peaks) -> Iterator[tuple[Sequence[Tensor], Sequ
                     ([operation.source], ()),
                     ([operation.inner], ()),
                 )
-            case Attention():
+            case Attention() | PatchAttention():
                 # A result is a mean of values, so it fits where they do.
                 cached = operation.query, operation.key, operation.value
                 yield cached, [operation.output, *earlier(*cached)]
@@ -122,10 +128,13 @@ def _rescaled(operation: Operation, scales: Scales) -> Operation:
         case Norm():
             epsilon = operation.epsilon * of(operation.source) ** 2
             return replace(operation, weight=operation.weight * np.float32(result), epsilon=epsilon)
+        case LayerNorm():
+            factor = np.float32(result)
+            return replace(operation, weight=operation.weight * factor, bias=operation.bias * factor)
         case Linear():
             bias = None if operation.bias is None else operation.bias * np.float32(result)
             return replace(operation, bias=bias, gains=Gains(of(operation.weight), result / of(operation.source)))
-        case Attention():
+        case Attention() | PatchAttention():
             return replace(operation, scale=operation.scale / result**2)
         case LatentAttention():
             old = operation.latent
@@ -133,7 +142,7 @@ def _rescaled(operation: Operation, scales: Scales) -> Operation:
             return replace(operation, latent=replace(old, norm=norm, epsilon=epsilon, scale=scale))
         case DeltaNet():
             return replace(operation, rule=replace(operation.rule, norm=operation.rule.norm * np.float32(result)))
-        case Gate():
+        case Gate() | Activate():
             return replace(operation, gain=result)
         case Experts():
             gate, _, down = operation.experts[0]

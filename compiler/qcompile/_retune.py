@@ -58,7 +58,7 @@ def _restore(artifact: Artifact, target: str, settings: Settings) -> Program:
     plan = images[0].plan
     program = _program.lower(Tuner(target, settings), Dtypes({}, "f16", ()), stages, plan.long_rope, plan.ptx, split)
     for image, rank in zip(images, program.ranks, strict=True):
-        for name, packed in rank.lowered.weights.items():
+        for name, packed in rank.weights:
             start, stop = image.tensors.get(name, (0, 0))
             if not 0 <= stop - start - packed.size < WEIGHT_ALIGNMENT:
                 raise refusal
@@ -71,7 +71,8 @@ def _write(
     report = artifact.report()
     report["warnings"] = [warning for warning in report["warnings"] if ": Tuning " not in warning]
     for program in programs:
-        facts = _report.target(program, _writer.write_program(folder, program, binaries))
+        _writer.write_program(folder, program, binaries)
+        facts = _report.target(program)
         report["targets"][program.target] |= {key: value for key, value in facts.items() if key != "dtypes"}
         report["warnings"] += _report.tuning_warnings(program)
     folder.write_json(REPORT, report)

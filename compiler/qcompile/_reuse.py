@@ -42,7 +42,7 @@ def recipes(checkpoint: Checkpoint, programs: Sequence[Program]) -> dict[str, st
     digests = {}
     for name, tensors in weights_files(programs).items():
         ranks = (rank for program in programs for rank in program.ranks if rank.weights_file == name)
-        stages = {_sha256(_stages_file.to_bytes(rank.stages)) for rank in ranks}
+        stages = {_sha256(_stages_file.to_bytes(rank.listing)) for rank in ranks}
         own = [name, sorted(stages), _sha256(_weights_file.header(tensors))]
         digests[name] = _sha256(json.dumps([common, own]).encode())
     return digests

@@ -1,5 +1,6 @@
 """The graph after fusion and dtype resolution: what a target turns into launches."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,7 +12,7 @@ from qcompile._matrix import Matrix
 from qcompile_kernels.activation import Activation
 from qcompile_kernels.encoding import Float
 from qcompile_kernels.gains import NO_GAINS, Gains
-from qrun._plan import Rows
+from qrun._plan import TEXT, Rows
 
 GATE_RUN = 8  # a gated matrix alternates this many gate rows with as many up rows
 BANK_ROWS = 32  # each expert of a bank starts on a multiple of this, which suits every layout
@@ -31,6 +32,7 @@ class Edge:
 
 
 NAMED_ROLES = ("logits", "pixels", "embeddings", "spliced")  # the runtime finds their buffers by these names
+TOWER_ROWS = ("patches", "image_tokens")
 SAMPLED = Edge("sampled", 1, rows="outputs")  # the chosen tokens, which only a CollectiveStage names
 
 
@@ -57,6 +59,7 @@ class NormStage:
     output: Edge
     source: Edge
     scaling: Scaling
+    picks: str = ""  # if set, the step's input that gives each token's row of the source; the output is then float32
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +106,7 @@ class ProjectStage:
     activation: Activation = "silu"
     fp8: bool = False  # whether large steps round the source to E4M3
     gains: Gains = NO_GAINS
+    partial: bool = False  # as in Linear
 
 
 @dataclass(frozen=True, eq=False)
@@ -278,6 +282,7 @@ class ActivateStage:
     output: Edge
     source: Edge
     kind: Gelu
+    gain: float = 1.0  # multiplies the result
 
 
 @dataclass(frozen=True, eq=False)
@@ -306,6 +311,34 @@ Stage = (
     | CollectiveStage
     | VisionStage
 )
+
+
+@dataclass(frozen=True)
+class Opening:
+    """The stages that follow are this program's."""
+
+    program: str
+
+
+Listing = Sequence[Stage | Opening]  # all of one rank's programs, starting with TEXT, which needs no Opening
+
+
+def listed(programs: Mapping[str, Sequence[Stage]]) -> Listing:
+    listing: list[Stage | Opening] = []
+    for name, stages in programs.items():
+        listing += stages if name == TEXT else [Opening(name), *stages]
+    return listing
+
+
+def by_program(listing: Listing) -> dict[str, list[Stage]]:
+    programs: dict[str, list[Stage]] = {TEXT: []}
+    stages = programs[TEXT]
+    for each in listing:
+        if isinstance(each, Opening):
+            stages = programs[each.program] = []
+        else:
+            stages.append(each)
+    return programs
 
 
 def matrices_in(stage: Stage) -> list[Matrix]:

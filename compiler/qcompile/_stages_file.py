@@ -4,19 +4,18 @@ import hashlib
 import io
 import json
 import zipfile
-from collections.abc import Sequence
 from typing import Any, get_args
 
 import numpy as np
 
 from qcompile import _graph, _stages
 from qcompile._matrix import Matrix
-from qcompile._stages import Stage
+from qcompile._stages import Listing, Opening, Stage
 from qcompile_kernels.activation import ClampedSwiglu
 from qcompile_kernels.encoding import Block, Encoding
 from qcompile_kernels.gains import Gains
 
-_PARTS = (_stages.Edge, _stages.Scaling, _stages.Bank, _graph.Routing, _graph.Latent, _graph.DeltaRule)
+_PARTS = (Opening, _stages.Edge, _stages.Scaling, _stages.Bank, _graph.Routing, _graph.Latent, _graph.DeltaRule)
 _CLASSES = {each.__name__: each for each in (*get_args(Stage), *_PARTS, Matrix, Encoding, ClampedSwiglu, Gains)}
 _STAGES = "stages.json"
 
@@ -25,7 +24,7 @@ def stages_file(target: str, suffix: str = "") -> str:
     return f"targets/{target}/stages{suffix}.zip"
 
 
-def to_bytes(stages: Sequence[Stage]) -> bytes:
+def to_bytes(stages: Listing) -> bytes:
     members: dict[str, bytes] = {}
 
     def encode(value: Any) -> Any:
@@ -49,7 +48,7 @@ def to_bytes(stages: Sequence[Stage]) -> bytes:
     return archive.getvalue()
 
 
-def from_bytes(content: bytes) -> list[Stage]:
+def from_bytes(content: bytes) -> Listing:
     """Raises LookupError or TypeError if another version's stages have other fields."""
     with zipfile.ZipFile(io.BytesIO(content)) as file:
 
@@ -60,7 +59,7 @@ def from_bytes(content: bytes) -> list[Stage]:
             fields = {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
             return kind(**fields, read=_unreadable) if kind is Matrix else kind(**fields)
 
-        stages: list[Stage] = json.loads(file.read(_STAGES), object_hook=decode)
+        stages: Listing = json.loads(file.read(_STAGES), object_hook=decode)
         return stages
 
 

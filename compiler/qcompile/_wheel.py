@@ -19,6 +19,7 @@ REQUIREMENTS = {
     "jinja2": "jinja2>=3.1.6",
     "llguidance": "llguidance>=1.9",
     "numpy": "numpy>=2",
+    "PIL": "pillow>=11.3",
     "prometheus_client": "prometheus-client>=0.20",
     "tokenizers": "tokenizers>=0.21,<0.24",
 }

@@ -8,17 +8,28 @@ from typing import TYPE_CHECKING, Any
 
 from qcompile import _bundle, _report, _reuse, _stages_file, _weights_file
 from qcompile._checkpoint import Checkpoint
+from qcompile._dtypes import Rounding
 from qcompile._program import Binaries, Program, toolchains, weights_files
 from qcompile._progress import Advance, Progress
 from qcompile._staging import Folder, staged
 from qcompile._tune import records
-from qrun._artifact import FORMAT, REPORT, SELF_TEST, TEXT_SETTINGS, TOKENIZER, kernel_file, plan_file
-from qrun._plan import Plan
+from qrun._artifact import (
+    FORMAT,
+    REPORT,
+    SELF_TEST,
+    TEXT_SETTINGS,
+    TOKENIZER,
+    VISION_SETTINGS,
+    VISION_TEST,
+    kernel_file,
+    plan_file,
+)
+from qrun._plan import VISION
 from qrun._self_test import Answers, Route, Rule
 from qrun._version import VERSION
 
 if TYPE_CHECKING:
-    from qcompile._reference import Reference
+    from qcompile._reference import Reference, TowerReference
 
 _SMALL_FILES = 64 << 20  # room for the kernels, plans, tokenizer and runtime
 
@@ -38,16 +49,23 @@ def write(
     output: Path,
     checkpoint: Checkpoint,
     reference: "Reference",
+    seen: "TowerReference | None",
     programs: Sequence[Program],
     binaries: Binaries,
     progress: Progress,
 ) -> Compiled:
     """Publish the artifact at `output`."""
-    rounded = {program.target: reference.rounded[program.dtypes.rounding] for program in programs}
-    answers = Answers.record(reference.tokens, reference.logits, rounded, _routes(reference, programs))
+    roundings = {each.target + end: rounding for each in programs for end, rounding in each.dtypes.roundings.items()}
+    rounded = {name: reference.rounded[rounding] for name, rounding in roundings.items()}
+    answers = Answers.record(reference.tokens, reference.logits, rounded, _routes(reference, roundings))
     with progress.step("weights", _weights_size(programs)) as advance, staged(output) as folder:
-        plans = {program.target: write_program(folder, program, binaries) for program in programs}
-        report = _report.report(checkpoint, reference, answers, programs, plans)
+        for program in programs:
+            write_program(folder, program, binaries)
+        report = _report.report(checkpoint, reference, answers, programs)
+        if seen and (tower := checkpoint.graph.tower):
+            rounded = {program.target: seen.rounded[program.dtypes.of(VISION).rounding] for program in programs}
+            folder.write(VISION_TEST, Answers.record((), seen.embeddings, rounded).to_bytes())
+            folder.write_json(VISION_SETTINGS, asdict(tower.settings))
         folder.write_json(REPORT, report)
         folder.write(SELF_TEST, answers.to_bytes())
         folder.write(TOKENIZER, checkpoint.tokenizer)
@@ -95,8 +113,8 @@ def _write_weights(
     return reused
 
 
-def _routes(reference: "Reference", programs: Sequence[Program]) -> list[Route]:
-    passes = {program.target: 1 + list(reference.rounded).index(program.dtypes.rounding) for program in programs}
+def _routes(reference: "Reference", roundings: Mapping[str, Rounding]) -> list[Route]:
+    passes = {name: 1 + list(reference.rounded).index(rounding) for name, rounding in roundings.items()}
     routes = []
     for choices, logits, routing in reference.routed:
         rounded = {target: (choices[index], logits[index]) for target, index in passes.items()}
@@ -109,13 +127,12 @@ def _weights_size(programs: Sequence[Program]) -> int:
     return sum(map(_weights_file.file_size, weights_files(programs).values()))
 
 
-def write_program(folder: Folder, program: Program, binaries: Binaries) -> list[Plan]:
+def write_program(folder: Folder, program: Program, binaries: Binaries) -> None:
     for name, content in program.kernel_files(binaries).items():
         folder.write(kernel_file(program.target, name), content)
-    plans = [rank.plan(binaries) for rank in program.ranks]
-    for plan, rank in zip(plans, program.ranks, strict=True):
-        suffix = program.split.suffix(plan.rank)
-        folder.write(plan_file(program.target, suffix), plan.to_json())
-        folder.write(_stages_file.stages_file(program.target, suffix), _stages_file.to_bytes(rank.stages))
+    for index, rank in enumerate(program.ranks):
+        suffix = program.split.suffix(index)
+        for end, variant in rank.variants.items():
+            folder.write(plan_file(program.target, suffix + end), variant.plan(binaries).to_json())
+        folder.write(_stages_file.stages_file(program.target, suffix), _stages_file.to_bytes(rank.listing))
     folder.write(f"targets/{program.target}/tuning.json", records.to_text(program.tuner.used_records()))
-    return plans

@@ -40,17 +40,17 @@ class Errors(NamedTuple):
         bands = _BAND_MARGIN * np.maximum(noise.bands, _median(noise.bands)) + _BIAS_MARGIN * bias
         return Errors(min(widening * median, position), position, widening * np.maximum(bands, _BAND_FLOOR))
 
-    def fault(self, limits: "Errors", item: str, band_width: int) -> str | None:
-        """`item` is what each logit stands for."""
+    def fault(self, limits: "Errors", item: str, band_width: int, what: str = "logits") -> str | None:
+        """`item` is what each of them stands for."""
         if not math.isfinite(self.position):
-            return "the logits are not finite"
+            return f"the {what} are not finite"
         if self.median > limits.median:
-            return f"the logits are {self.median:.1%} off the reference, and rounding explains {limits.median:.1%}"
+            return f"the {what} are {self.median:.1%} off the reference, and rounding explains {limits.median:.1%}"
         if self.position > limits.position:
-            return f"one position's logits are {self.position:.1%} off, and rounding explains {limits.position:.1%}"
+            return f"one position's {what} are {self.position:.1%} off, and rounding explains {limits.position:.1%}"
         band = int(np.argmax(self.bands / limits.bands))
         if self.bands[band] > limits.bands[band]:
-            where = f"the logits near {item} {band * band_width}"
+            where = f"the {what} near {item} {band * band_width}"
             return f"{where} are {self.bands[band]:.1%} off, and rounding explains {limits.bands[band]:.1%}"
         return None
 

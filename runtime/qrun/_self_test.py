@@ -75,6 +75,10 @@ class Answers:
                 arrays["tokens"].tolist(), arrays["signs"], arrays["sums"], noise, _routes.from_arrays(arrays)
             )
 
+    @property
+    def band_width(self) -> int:
+        return _band_width(len(self.signs))
+
     def limits(self, target: str) -> Errors:
         return Errors.allowed(self.noise[target])
 
@@ -116,8 +120,7 @@ def run(artifact: Artifact, target: str, logits: Logits, replay: Replay | None =
             results, seen = logits(tokens, steps), []
         with np.errstate(all="ignore"):
             errors = answers.errors(results)
-            band_width = _band_width(len(answers.signs))
-            fault = answers.router_fault(target, seen) or errors.fault(limits, "token id", band_width)
+            fault = answers.router_fault(target, seen) or errors.fault(limits, "token id", answers.band_width)
         if fault:
             raise RunError(
                 f"The self-test failed on {target} {manner}: {fault}. This artifact would give wrong answers here. "

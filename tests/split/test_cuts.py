@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qcompile import CompileError, _matrix
+from qcompile import CompileError, _columns, _matrix
 from qcompile._dtypes import resolve
 from qcompile._matrix import Matrix
 from qcompile._reference import evaluate
 from qcompile._rescale import rescaled
-from qcompile._split import layers, matrices, shares, stages_by_rank
+from qcompile._split import layers, shares, stages_by_rank
 from qcompile._stages import Edge, EmbedStage, PermuteStage, matrices_in
 from qcompile_kernels.cpu.layout import Layout as CpuLayout
 from qcompile_kernels.cuda.layout import Layout as CudaLayout
@@ -51,7 +51,7 @@ def test_any_columns_keep_their_weights_and_can_be_packed(encoding, width, shuff
     inputs = range(start, data.draw(st.integers(start + 1, width)))
     if data.draw(st.booleans()):  # every other run, as with tiled heads
         inputs = np.array([column for column in inputs if (column - start) // grain % 2 == 0])
-    cut = matrices.columns_of(matrix_of(block, order), inputs)
+    cut = _columns.columns_of(matrix_of(block, order), inputs)
 
     places = np.arange(cut.columns) if cut.order is None else cut.order
     assert sorted(places[places >= 0]) == list(range(len(inputs)))
@@ -61,7 +61,7 @@ def test_any_columns_keep_their_weights_and_can_be_packed(encoding, width, shuff
         got = layout.unpack(layout.pack(cut.read(0, 5)), 5, cut.columns).weights()[:, places >= 0]
         np.testing.assert_array_equal(got, stored[:, np.asarray(inputs)[places[places >= 0]]])
         np.testing.assert_allclose(got, natural[:, np.asarray(inputs)[places[places >= 0]]], rtol=1e-5, atol=1e-6)
-    assert np.abs(whole(matrices.zeroed(cut))).max() <= 2**-120 * (encoding.scale == "e8m0")  # which has no zero
+    assert np.abs(whole(_columns.zeroed(cut))).max() <= 2**-120 * (encoding.scale == "e8m0")  # which has no zero
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_any_columns_keep_their_weights_and_can_be_packed(encoding, width, shuff
     ids=["between groups", "in a group", "in an outer group", "a scale for the row", "a global scale"],
 )
 def test_groups_shrink_no_further_than_the_cut_needs(encoding, inputs, expected):
-    cut = matrices.columns_of(Matrix("w", 8, 768, encoding, None), inputs)
+    cut = _columns.columns_of(Matrix("w", 8, 768, encoding, None), inputs)
     assert (str(cut.encoding), cut.columns, cut.order) == (expected, len(inputs), None)
 
 
@@ -86,7 +86,7 @@ def test_scattered_rows_are_read_a_block_at_a_time(monkeypatch):
     spans, rows = [], np.sort(np.random.default_rng(0).choice(200, 50, replace=False))
     matrix = replace(matrix_of(block), read=lambda start, stop: spans.append(stop - start) or block[start:stop])
     np.testing.assert_array_equal(whole(_matrix.pick(matrix, "some", rows)), block.weights()[rows])
-    np.testing.assert_array_equal(whole(matrices.columns_of(matrix, range(32, 64))), block.weights()[:, 32:])
+    np.testing.assert_array_equal(whole(_columns.columns_of(matrix, range(32, 64))), block.weights()[:, 32:])
     assert max(spans) == 10
 
 

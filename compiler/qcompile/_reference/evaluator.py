@@ -10,14 +10,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
-from qcompile import _graph
+from qcompile import _fp8_cache, _graph
 from qcompile._dtypes import Rounding
 from qcompile._errors import CompileError
 from qcompile._graph import Affine, Experts, Linear, Operation, Value
 from qcompile._matrix import Matrix
-from qcompile._reference import attention, delta, routing
-from qcompile._reference.rounding import SIGNIFICANT_BITS, round_float, round_input, round_table
+from qcompile._reference import attention, delta, routing, vision
+from qcompile._reference.rounding import SIGNIFICANT_BITS, round_e4m3, round_float, round_input, round_table
 from qcompile._reference.tensors import activate, peak, rms_norm, tensor
 from qcompile_kernels.encoding import Encoding
 
@@ -30,16 +31,21 @@ class Routed(NamedTuple):
     routing: _graph.Routing
 
 
+class Inputs(NamedTuple):
+    """A text's, or else an image's."""
+
+    tokens: Sequence[int] = ()
+    long_rope: bool = False
+    pixels: Tensor = torch.empty(0)
+    places: Tensor = torch.empty(0)
+
+
 class Evaluator:
     def __init__(
-        self,
-        tokens: Sequence[int],
-        roundings: Sequence[Rounding],
-        long_rope: bool,
-        pool: ThreadPoolExecutor,
-        advance: Callable[[int], None],
+        self, inputs: Inputs, roundings: Sequence[Rounding], pool: ThreadPoolExecutor, advance: Callable[[int], None]
     ) -> None:
-        self.tokens, self.roundings, self.long_rope = tokens, roundings, long_rope
+        self.tokens, self.long_rope, self.pixels, self.places = inputs
+        self.roundings = roundings
         self.pool, self.advance = pool, advance
         self.values: dict[Value, Tensor] = {}
         self.peaks: dict[Value | Matrix, float] = {}
@@ -73,12 +79,12 @@ class Evaluator:
                 return attention.rotate(values[operation.source], operation.head_size, frequencies, operation.gain)
             case _graph.Attention():
                 query, key, value = values[operation.query], values[operation.key], values[operation.value]
-                result = attention.attend(operation, query, key, value, self.cached)
+                result = attention.attend(operation, query, key, value, self.cached, self.stored)
                 return result if operation.gate is None else result * values[operation.gate].sigmoid()
             case _graph.LatentAttention():
                 query, compressed = values[operation.query], values[operation.compressed]
-                result, inner_peak = attention.attend_latent(operation.latent, query, compressed, self.cached)
-                self.peaks[operation.inner] = inner_peak
+                result, *peaks = attention.attend_latent(operation, query, compressed, self.cached, self.stored)
+                self.peaks[operation.inner], self.peaks[operation.cached] = peaks
                 return result
             case _graph.DeltaNet():
                 gate, beta, decay = values[operation.gate], values[operation.beta], values[operation.decay]
@@ -89,11 +95,37 @@ class Evaluator:
                 return self.mix(operation)
             case _graph.Add():
                 return values[operation.residual] + values[operation.update]
+            case _graph.Pixels():
+                return self.pixels.expand(1 + len(self.roundings), -1, -1)
+            case _graph.Place():
+                return values[operation.source] + vision.positions(operation.table, self.places)
+            case _graph.LayerNorm():
+                weight, bias = tensor(operation.weight), tensor(operation.bias)
+                return functional.layer_norm(values[operation.source], weight.shape, weight, bias, operation.epsilon)
+            case _graph.PatchAttention():
+                query, key, value = values[operation.query], values[operation.key], values[operation.value]
+                return vision.attend(operation, query, key, value, self.places, self.cached)
+            case _graph.Activate():
+                approximate = "none" if operation.kind == "gelu" else "tanh"
+                return functional.gelu(values[operation.source], approximate=approximate)
+            case _graph.Merge():
+                return values[operation.source].reshape(1 + len(self.roundings), -1, operation.output.width)
+            case _graph.Pool():
+                return torch.unflatten(values[operation.source], 1, (-1, operation.count)).mean(2)
+            case _graph.Carried() | _graph.Join():
+                raise AssertionError("a draft has no reference: a bad one is only rejected")
 
     def cached(self, passes: Tensor) -> Tensor:
         exact, *others = passes
         bits = (SIGNIFICANT_BITS[rounding.cache] for rounding in self.roundings)
         return torch.stack([exact, *map(round_float, others, bits)])
+
+    def stored(self, passes: Tensor, given: float | None) -> Tensor:
+        rounded, reached = self.cached(passes), peak(passes[0])
+        for index, rounding in enumerate(self.roundings, 1):
+            if rounding.fp8_cache:
+                rounded[index] = round_e4m3(passes[index], _fp8_cache.scale_for(reached, given))
+        return rounded
 
     def project(self, affine: Affine, source: Tensor, dense: bool = False) -> Tensor:
         """Experts run in parallel with each other, and a dense matrix's blocks of rows do. Only those may take FP8."""

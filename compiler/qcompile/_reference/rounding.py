@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from qcompile._dtypes import Rounding
+from qcompile._fp8_cache import E4M3_MAX
 from qcompile._matrix import Matrix
 from qcompile._reference.tensors import slices
 from qcompile_kernels.cuda.projection import takes_fp8
 from qcompile_kernels.encoding import Encoding
 
 _INT8_BLOCK = 32
-_E4M3_MAX = 448
 SIGNIFICANT_BITS = {"bf16": 8, "f16": 11, "f32": 24}
 
 
@@ -20,8 +20,8 @@ def round_input(source: Tensor, rounding: Rounding, matrix: Matrix) -> Tensor:
     if rounding.inputs == "int8":
         return _round_int8(source) if _takes_int8(matrix.encoding) else source
     if rounding.fp8 and takes_fp8(matrix.encoding):
-        factor = (source.abs().amax(-1, keepdim=True) / _E4M3_MAX).clamp_min(torch.finfo(torch.float32).tiny)
-        return (source / factor).clamp(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn).float() * factor
+        factor = (source.abs().amax(-1, keepdim=True) / E4M3_MAX).clamp_min(torch.finfo(torch.float32).tiny)
+        return round_e4m3(source, factor)
     # A GPU also rounds weights of any other type to the input's. One bit fewer stands in for that.
     return round_float(source, SIGNIFICANT_BITS[rounding.inputs] - (matrix.encoding.values != rounding.inputs))
 
@@ -47,6 +47,10 @@ def round_float(source: Tensor, bits: int) -> Tensor:
     if not dropped:
         return source
     return ((source.view(torch.int32) + (1 << dropped - 1)) & -(1 << dropped)).view(torch.float32)
+
+
+def round_e4m3(source: Tensor, scale: Tensor | float) -> Tensor:
+    return (source / scale).clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn).float() * scale
 
 
 def _round_int8(source: Tensor) -> Tensor:

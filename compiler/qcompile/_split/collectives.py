@@ -1,6 +1,6 @@
 """Add to a rank's stages the traffic that makes the ranks compute the whole model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from qcompile._stages import (
@@ -15,25 +15,34 @@ from qcompile._stages import (
     ProjectStage,
     Stage,
 )
+from qrun._plan import DRAFT, EMBEDDINGS, TEXT, VISION
 from qrun._split import Split
 
 
-def connect(stages: Sequence[Stage], rank: int, split: Split, residual: Edge, tokens: Sequence[range]) -> list[Stage]:
+def connect(
+    programs: Mapping[str, Sequence[Stage]], rank: int, split: Split, residual: Edge, tokens: Sequence[range]
+) -> dict[str, list[Stage]]:
     """`tokens` has the part of the vocabulary that each rank of a group holds."""
-    group, connected = split.group(rank), list[Stage]()
+    group, last = split.group(rank), split.group(split.sampler)
+    connected = {name: list(stages) for name, stages in programs.items()}
+    if split.tp > 1:
+        for name, stages in programs.items():
+            connected[name] = [each for stage in stages for each in _in_group(stage, rank, group, tokens)]
     if group[0] > 0:
-        connected.append(CollectiveStage(residual, "receive", (rank - split.tp,)))
-    for stage in stages:
-        connected += _in_group(stage, rank, group, tokens) if split.tp > 1 else [stage]
-    if split.sampler not in group:
-        connected.append(CollectiveStage(residual, "send", (rank + split.tp,)))
-    # The next step may be queued before the host has these tokens, so the ranks that embed them need their own copy.
-    embedders = [each for each in split.group(0) if each != split.sampler]
-    if rank == split.sampler:
-        connected += [CollectiveStage(SAMPLED, "send", (each,)) for each in embedders]
-    elif rank in embedders:
-        connected.append(CollectiveStage(SAMPLED, "receive", (split.sampler,)))
+        connected[TEXT].insert(0, CollectiveStage(residual, "receive", (rank - split.tp,)))
+    if group != last:
+        connected[TEXT].append(CollectiveStage(residual, "send", (rank + split.tp,)))
+    drafters = set(last) if DRAFT in programs else set()
+    for name in connected.keys() - {VISION}:
+        connected[name] += _sampled(rank, split.sampler, drafters | set(split.group(0) if name == TEXT else ()))
     return connected
+
+
+def _sampled(rank: int, sampler: int, embedders: set[int]) -> list[Stage]:
+    """The next step may be queued before the host has its tokens, so the ranks that embed them need their own copy."""
+    if rank == sampler:
+        return [CollectiveStage(SAMPLED, "send", (each,)) for each in sorted(embedders - {sampler})]
+    return [CollectiveStage(SAMPLED, "receive", (sampler,))] if rank in embedders else []
 
 
 def _in_group(stage: Stage, rank: int, group: range, tokens: Sequence[range]) -> Iterator[Stage]:
@@ -42,7 +51,7 @@ def _in_group(stage: Stage, rank: int, group: range, tokens: Sequence[range]) ->
     match stage:
         case EmbedStage():
             yield from (replace(stage, first=tokens[group.index(rank)].start), total)
-        case ProjectStage(epilogue="add"):
+        case ProjectStage(partial=True) if stage.epilogue == "add" or stage.output.role == EMBEDDINGS:
             yield from (stage if first else replace(stage, epilogue="store"), total)
         case ExpertsStage():
             if not first:

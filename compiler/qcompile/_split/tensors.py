@@ -1,16 +1,20 @@
 """One rank's part of a graph, for tensor parallelism. Its blocks give updates that the ranks must add up.
 
 A rank has some heads of each mixer, some of each MLP's and each expert's width, and some of the vocabulary.
-Norms, routers and the narrow projections of latent attention are whole on every rank.
+Norms, routers, the narrow projections of latent attention and the first projection of a tower or a draft are whole
+on every rank.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from qcompile._architectures.builder import part
+from qcompile._columns import Indices, columns_of, inputs_of, zeroed
 from qcompile._graph import (
+    Activate,
     Affine,
     Attention,
     DeltaNet,
@@ -23,12 +27,12 @@ from qcompile._graph import (
     Linear,
     Norm,
     Operation,
+    PatchAttention,
     Rope,
     Value,
 )
 from qcompile._matrix import Matrix, pick
 from qcompile._split import shares
-from qcompile._split.matrices import Indices, columns_of, inputs_of, zeroed
 
 
 class Shard(NamedTuple):
@@ -42,14 +46,17 @@ def vocabulary_shares(vocabulary: int, ranks: int) -> list[range]:
 
 
 def shard(graph: Graph, rank: int, ranks: int) -> Shard:
-    cutter = _Cutter(graph, rank, ranks)
-    operations = tuple(map(cutter.rewritten, graph.operations))
-    values = {}
-    for whole, own in zip(graph.operations, operations, strict=True):
-        values[whole.output] = own.output
-        if isinstance(whole, Experts | LatentAttention) and isinstance(own, Experts | LatentAttention):
-            values[whole.inner] = own.inner
-    return Shard(replace(graph, operations=operations), values)
+    tokens, values = vocabulary_shares(graph.operations[-1].output.width, ranks)[rank], {}
+
+    def cut(wholes: Sequence[Operation]) -> list[Operation]:
+        operations = list(map(_Cutter(wholes, rank, ranks, tokens).rewritten, wholes))
+        for whole, own in zip(wholes, operations, strict=True):
+            values[whole.output] = own.output
+            if isinstance(whole, Experts | LatentAttention) and isinstance(own, Experts | LatentAttention):
+                values[whole.inner] = own.inner
+        return operations
+
+    return Shard(graph.rewritten(cut), values)
 
 
 class _Cutter:
@@ -58,17 +65,17 @@ class _Cutter:
     So all ranks have the same stages, caches and routers.
     """
 
-    def __init__(self, graph: Graph, rank: int, ranks: int) -> None:
-        self.rank, self.ranks = rank, ranks
-        self.makers = {operation.output: operation for operation in graph.operations}
-        self.readers = {each.source: each for each in graph.operations if isinstance(each, Linear)}
+    def __init__(self, operations: Sequence[Operation], rank: int, ranks: int, tokens: range) -> None:
+        self.rank, self.ranks, self.tokens = rank, ranks, tokens
+        self.makers = {operation.output: operation for operation in operations}
+        self.readers = {each.source: each for each in operations if isinstance(each, Linear)}
         self.kept: dict[Value, Indices] = {}  # the columns that this rank has, of values that are cut
         self.spare: set[Value] = set()
         self.changes: dict[Operation, dict[str, object]] = {}
-        head = graph.operations[-1].output
-        self.kept[head] = self.tokens = vocabulary_shares(head.width, ranks)[rank]
-        for operation in graph.operations:
+        for operation in operations:
             match operation:
+                case Embed():  # so they end in logits
+                    self.kept[operations[-1].output] = tokens
                 case Attention():
                     self.attention(operation)
                 case LatentAttention():
@@ -76,8 +83,13 @@ class _Cutter:
                 case DeltaNet():
                     self.delta_net(operation)
                 case Gate():
-                    inputs = inputs_of(self.readers[operation.output].weight, self.columns(operation.output))
-                    self.keep(inputs, operation.output, operation.gate, operation.up)
+                    self.hidden(operation.output, operation.gate, operation.up)
+                case Activate():
+                    self.hidden(operation.output, operation.source)
+                case PatchAttention():
+                    heads = operation.output.width // operation.head_size
+                    columns = _spread(self.heads(operation.output, heads, heads).own, operation.head_size)
+                    self.keep(columns, operation.output, operation.query, operation.key, operation.value)
                 case Experts():
                     self.experts(operation)
 
@@ -93,6 +105,9 @@ class _Cutter:
         if not parts[self.rank]:
             self.spare.add(value)
         return parts[self.rank] or parts[0]
+
+    def hidden(self, output: Value, *sources: Value) -> None:
+        self.keep(inputs_of(self.readers[output].weight, self.columns(output)), output, *sources)
 
     def heads(self, output: Value, heads: int, key_heads: int) -> shares.Heads:
         parts = shares.of_heads(heads, key_heads, self.ranks)
@@ -158,7 +173,7 @@ class _Cutter:
                 affine = _outputs(affine, self.kept[operation.output])
             if operation.source in self.kept:
                 affine = self.partial(affine, self.kept[operation.source], operation.source in self.spare)
-            changes = affine._asdict()
+            changes = affine._asdict() | {"partial": operation.source in self.kept}
         narrowed = {
             field: Value(value.name, len(self.kept[value]))
             for field, value in vars(operation).items()

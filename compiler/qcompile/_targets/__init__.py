@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from qcompile._errors import CompileError
 from qcompile._matrix import Matrix
-from qcompile._stages import Stage
+from qcompile._stages import Listing
 from qcompile._targets.draft import Choose
 from qcompile._targets.lowered import Lowered
 from qcompile_kernels.cuda.chips import CHIPS
@@ -65,7 +65,7 @@ def default() -> str:
     return next((target for target in present if target in SUPPORTED), "cpu")
 
 
-def lower(stages: Sequence[Stage], target: str, choose: Choose | None = None) -> Lowered:
+def lower(stages: Listing, target: str, choose: Choose | None = None) -> Lowered:
     if target == "cpu":
         from qcompile._targets import cpu
 
@@ -75,7 +75,7 @@ def lower(stages: Sequence[Stage], target: str, choose: Choose | None = None) ->
     return cuda.lower(stages, target=target, choose=choose)
 
 
-def lower_ranks(ranks: Sequence[Sequence[Stage]], target: str, choose: Choose) -> list[Lowered]:
+def lower_ranks(ranks: Sequence[Listing], target: str, choose: Choose) -> list[Lowered]:
     if target == "cpu":
         from qcompile._targets import cpu
 

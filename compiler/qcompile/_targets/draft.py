@@ -1,13 +1,27 @@
 """What every target's plan collects while its stages are lowered."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
-from qcompile._stages import CollectiveStage, Edge, ExpertsStage, Stage
+from qcompile._stages import CollectiveStage, Edge, ExpertsStage, Listing, Stage, by_program
 from qcompile._targets.lowered import Weights
 from qcompile_kernels.tuning import Card, Problem
-from qrun._plan import Argument, Buffer, CacheGroup, Condition, Count, Launch, Router
+from qrun._plan import (
+    DRAFT,
+    DRAFT_NEXT,
+    REPLAY,
+    REPLAY_ROWS,
+    REPLAYING,
+    TEXT,
+    Argument,
+    Buffer,
+    CacheGroup,
+    Condition,
+    Count,
+    Launch,
+    Router,
+)
 
 NULL = Argument("null")
 _Choice = TypeVar("_Choice")
@@ -33,13 +47,42 @@ class Draft:
         self.choose = choose
         self.weights = Weights()
         self.buffers: dict[str, Buffer] = {}
-        self.launches: list[Launch] = []
+        self.name = TEXT  # of the program in hand
+        self.programs: dict[str, list[Launch]] = {TEXT: []}
         self.caches = {"kv": CacheGroup(page_tokens, (), "")}
         self.state_bytes: list[int] = []
         self.routers: list[Router] = []
         self.vocabulary = 0
         self.computed: set[str] = set()  # buffers that this program fills once for all its layers
         self.replay_pitch = 0  # in bytes, for all the routers
+
+    @property
+    def launches(self) -> list[Launch]:
+        return self.programs[self.name]
+
+    def each_program(self, listing: Listing) -> Iterator[list[Stage]]:
+        """Takes each program in hand, and yields its stages."""
+        programs = by_program(listing)
+        self.replay_pitch = replay_pitch(programs[TEXT])
+        for name, stages in programs.items():
+            self.name = self.weights.program = name
+            self.programs[name] = []
+            self.computed.clear()
+            if name == DRAFT:
+                before_draft = dict(self.caches)
+            elif name == DRAFT_NEXT:  # so that it is given the same layer
+                self.caches = before_draft
+            yield stages
+
+    def router(self, router: Router) -> tuple[Argument, Argument]:
+        """Add one. Returns its flag for replaying, and its place in the replay. A draft's flag is never set."""
+        if self.name != TEXT:
+            self.buffers["never"] = Buffer(4, 1)
+            return Argument("buffer", "never"), Argument("buffer", "never")
+        start = sum(each.replay_bytes for each in self.routers)
+        self.routers.append(router)
+        self.buffers |= {REPLAYING: Buffer(4, 1), REPLAY: Buffer(self.replay_pitch, REPLAY_ROWS)}
+        return Argument("buffer", REPLAYING), Argument("buffer", REPLAY, start)
 
     def cache(self, page_bytes: int, dtype: str, window: int = 0) -> Argument:
         """Add a layer to the group that it belongs in."""

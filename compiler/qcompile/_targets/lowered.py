@@ -8,7 +8,7 @@ from functools import partial
 from qcompile._matrix import Matrix
 from qcompile_kernels.encoding import Array, Block
 from qcompile_kernels.source import Binary, Source
-from qrun._plan import Argument, Plan
+from qrun._plan import TEXT, Argument, Plan
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Packed:
 
     size: int
     pieces: Sequence[Callable[[], Array]]
+    program: str = TEXT  # the first that reads it
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Weights:
 
     def __init__(self) -> None:
         self.packed: dict[str, Packed] = {}
+        self.program = TEXT
 
     def matrix(self, matrix: Matrix, size: int, row_multiple: int, pack: Callable[[Block], Array]) -> Argument:
         """`pack` gets rows in whole multiples of `row_multiple`, except at the end."""
@@ -41,11 +43,11 @@ class Weights:
             return pack(matrix.read(start, stop))
 
         pieces = [partial(piece, *span) for span in matrix.spans(row_multiple)]
-        self.packed.setdefault(matrix.name, Packed(size, pieces))
+        self.packed.setdefault(matrix.name, Packed(size, pieces, self.program))
         return Argument("weight", matrix.name)
 
     def table(self, kind: str, values: Array) -> Argument:
         """A small array. It is named by content, so layers share equal ones."""
         name = f"{kind}.{hashlib.sha256(values.tobytes()).hexdigest()[:16]}"
-        self.packed.setdefault(name, Packed(values.nbytes, [lambda: values]))
+        self.packed.setdefault(name, Packed(values.nbytes, [lambda: values], self.program))
         return Argument("weight", name)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from qcompile import _stages
 from qcompile._errors import CompileError
-from qcompile._stages import Stage
+from qcompile._stages import Listing, Stage
 from qcompile._targets.cpu import attention, delta, experts, latent, projection, rowwise, sampling, vision
 from qcompile._targets.cpu.program import Program
-from qcompile._targets.draft import Choose, collective, first_guess, logits_of, replay_pitch
+from qcompile._targets.draft import Choose, collective, first_guess, logits_of
 from qcompile._targets.lowered import Lowered
 from qcompile_kernels.cpu.layout import NAME
 from qcompile_kernels.cpu.library import MACHINES, Library
@@ -24,14 +24,12 @@ def usual_card() -> Card:
     return Card(f"{machine}-{next(sets, 'portable')}", usable_cores())
 
 
-def lower(stages: Sequence[Stage], machine: str | None = None, choose: Choose | None = None) -> Lowered:
+def lower(stages: Listing, machine: str | None = None, choose: Choose | None = None) -> Lowered:
     """`machine` is the one architecture to build for; the default is all of them."""
     return lower_ranks([stages], machine, choose)[0]
 
 
-def lower_ranks(
-    ranks: Sequence[Sequence[Stage]], machine: str | None = None, choose: Choose | None = None
-) -> list[Lowered]:
+def lower_ranks(ranks: Sequence[Listing], machine: str | None = None, choose: Choose | None = None) -> list[Lowered]:
     """All the ranks share one set of libraries."""
     if machine and machine not in MACHINES:
         raise CompileError(f"The cpu target needs Linux on {' or '.join(MACHINES)}, not on {machine}.")
@@ -41,16 +39,17 @@ def lower_ranks(
     return [Lowered(NAME, program.weights.packed, sources, program.plan, _notes(program)) for program in programs]
 
 
-def _fill(program: Program, stages: Sequence[Stage]) -> Program:
-    program.replay_pitch = replay_pitch(stages)
-    for stage in (stage for stage in stages if stage.output != _stages.SAMPLED):
-        _add(program, stage)
-        program.forget_rounding(stage.output)
-    program.edge(_stages.SAMPLED)  # a device looks for it on every rank
-    if logits := logits_of(stages):
-        sampling.sample(program, logits)
-    for stage in (stage for stage in stages if stage.output == _stages.SAMPLED):
-        _add(program, stage)
+def _fill(program: Program, listing: Listing) -> Program:
+    for stages in program.each_program(listing):
+        program.roundings.clear()
+        for stage in (stage for stage in stages if stage.output != _stages.SAMPLED):
+            _add(program, stage)
+            program.forget_rounding(stage.output)
+        program.edge(_stages.SAMPLED)  # a device looks for it on every rank
+        if logits := logits_of(stages):
+            sampling.sample(program, logits)
+        for stage in (stage for stage in stages if stage.output == _stages.SAMPLED):
+            _add(program, stage)
     return program
 
 

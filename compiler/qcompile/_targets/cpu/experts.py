@@ -10,7 +10,7 @@ from qcompile._targets.cpu.projection import Project, operand
 from qcompile._targets.draft import NULL, step_input
 from qcompile_kernels.cpu.layout import PANEL, Layout
 from qcompile_kernels.cpu.library import EPILOGUES
-from qrun._plan import REPLAY, REPLAY_ROWS, REPLAYING, Argument, Buffer, Extent, Router
+from qrun._plan import REPLAY_ROWS, Argument, Buffer, Extent, Router
 
 _CHOICE_BYTES, _RUN_BYTES = 12, 12  # of the structs in route.h and experts.h
 
@@ -69,19 +69,17 @@ def _route(program: Program, stage: ExpertsStage) -> Argument:
     routing, logits, logits_pitch = stage.routing, stage.logits, pitch(stage.logits.width)
     assert 0 < routing.chosen <= stage.count // routing.groups * routing.kept_groups
     choices = program.buffer(f"experts.choices.{routing.chosen}", Buffer(_CHOICE_BYTES * routing.chosen, "tokens"))
-    replay = program.buffer(REPLAY, Buffer(program.replay_pitch, REPLAY_ROWS))
+    replaying, replay = program.router(Router(stage.count, routing.chosen))
     program.launch(
         program.library.use("route"),
         [row_runs(logits)],
         *(choices, program.buffer(f"experts.scores.{logits_pitch}", Buffer(3 * 4 * logits_pitch, "tokens"))),
         *(program.edge(logits), program.vector("bias", routing.bias)),
-        *(program.buffer(REPLAYING, Buffer(4, 1)), step_input("positions")),
-        replay._replace(value=sum(router.replay_bytes for router in program.routers)),
+        *(replaying, step_input("positions"), replay),
         *(count(logits), stage.count, routing.chosen, logits_pitch, routing.score == "softmax", routing.normalize),
         *(routing.groups, routing.kept_groups, routing.group_best, REPLAY_ROWS, program.replay_pitch),
         float(routing.scale),
     )
-    program.routers.append(Router(stage.count, routing.chosen))
     return choices
 
 

@@ -29,10 +29,10 @@ class Program(Draft):
 
     def plan(self, _: Mapping[str, Binary]) -> Plan:
         # A launch's kernel is listed once for each instruction set, as name@set. The device picks a set.
-        kernels = {}
+        kernels, used = {}, {launch.kernel for launches in self.programs.values() for launch in launches}
         for machine, prefix in self.prefixes.items():
             kernels[f"{prefix}pool"] = Kernel(prefix + POOL_FILE, "pool_run")
-            for name in sorted({launch.kernel for launch in self.launches} - set(COLLECTIVES)):
+            for name in sorted(used - set(COLLECTIVES)):
                 for each in MACHINES[machine]:
                     kernels[f"{name}@{prefix}{each.name}"] = Kernel(prefix + each.file, name)
         return Plan(
@@ -42,7 +42,7 @@ class Program(Draft):
             kernels=kernels,
             buffers=self.buffers,
             caches=self.caches,
-            programs={"text": tuple(self.launches)},
+            programs={name: tuple(launches) for name, launches in self.programs.items()},
             state_bytes=tuple(self.state_bytes),
             routers=tuple(self.routers),
         )

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from qcompile._stages import Edge, ProjectStage
+from qcompile._stages import TOWER_ROWS, Edge, ProjectStage
 from qcompile._targets.cpu.program import Program, count, pitch, row_runs
 from qcompile._targets.draft import NULL, Question
 from qcompile_kernels.cpu.layout import PANEL, Layout
@@ -65,7 +65,7 @@ def project(program: Program, stage: ProjectStage) -> None:
 def _schedule(program: Program, stage: ProjectStage) -> tuple[Reading, Run]:
     """One launch serves steps of every size, so it takes both answers. The head seldom has a run's worth of rows."""
     problem = Scheduling(stage.weight.rows, stage.weight.columns, stage.weight.encoding)
-    reading = program.choose(Question(problem, DECODE_TOKENS), stage)
+    reading = Reading() if stage.output.rows in TOWER_ROWS else program.choose(Question(problem, DECODE_TOKENS), stage)
     if stage.output.rows == "outputs":
         return reading, Run()
     return reading, program.choose(Question(problem, PREFILL_TOKENS), stage)

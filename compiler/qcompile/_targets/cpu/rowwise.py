@@ -22,7 +22,7 @@ def embed(program: Program, stage: EmbedStage) -> None:
 
 
 def norm(program: Program, stage: NormStage) -> None:
-    _norm(program, "norm", stage)
+    _norm(program, "norm", stage, stage.picks or "output_rows" * (stage.output.rows != stage.source.rows))
 
 
 def norm_add(program: Program, stage: NormAddStage) -> None:
@@ -30,11 +30,11 @@ def norm_add(program: Program, stage: NormAddStage) -> None:
     _norm(program, program.library.use("norm_add"), stage)
 
 
-def _norm(program: Program, kernel: str, stage: NormStage | NormAddStage) -> None:
+def _norm(program: Program, kernel: str, stage: NormStage | NormAddStage, picks: str = "") -> None:
     output, scaling = stage.output, stage.scaling
     if len(scaling.weight) != output.width:
         raise CompileError("The cpu target norms whole rows and attention heads, but not other slices.")
-    picked = NULL if output.rows == stage.source.rows else step_input("output_rows")
+    picked = step_input(picks) if picks else NULL
     program.launch(
         kernel,
         [row_runs(output)],

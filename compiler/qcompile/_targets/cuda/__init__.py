@@ -1,12 +1,10 @@
 """Stages to CUDA launches."""
 
-from collections.abc import Sequence
-
 from qcompile import _stages
-from qcompile._stages import Stage
+from qcompile._stages import Listing, Stage
 from qcompile._targets.cuda import attention, delta, experts, latent, projection, rowwise, sampling, vision
 from qcompile._targets.cuda.program import Program
-from qcompile._targets.draft import Choose, collective, logits_of, replay_pitch
+from qcompile._targets.draft import Choose, collective, logits_of
 from qcompile._targets.lowered import Lowered
 from qcompile_kernels.cuda.chips import Chip
 from qcompile_kernels.cuda.projection import DECODE_TOKENS
@@ -18,17 +16,18 @@ _NOTES = (
 )
 
 
-def lower(stages: Sequence[Stage], target: str = "sm90", choose: Choose | None = None) -> Lowered:
+def lower(listing: Listing, target: str = "sm90", choose: Choose | None = None) -> Lowered:
     program = Program(target, choose)
-    program.replay_pitch = replay_pitch(stages)
-    for stage in (stage for stage in stages if stage.output != _stages.SAMPLED):
-        _add(program, stage)
-        program.fresh_in_fp8.discard(stage.output)
-    program.skip_without_outputs()
-    if logits := logits_of(stages):
-        sampling.sample(program, logits)
-    for stage in (stage for stage in stages if stage.output == _stages.SAMPLED):
-        _add(program, stage)
+    for stages in program.each_program(listing):
+        program.fresh_in_fp8.clear()
+        for stage in (stage for stage in stages if stage.output != _stages.SAMPLED):
+            _add(program, stage)
+            program.fresh_in_fp8.discard(stage.output)
+        program.skip_without_outputs()
+        if logits := logits_of(stages):
+            sampling.sample(program, logits)
+        for stage in (stage for stage in stages if stage.output == _stages.SAMPLED):
+            _add(program, stage)
     sources = [kernel.source for kernel in program.kernels.values()]
     return Lowered(
         "cuda", program.weights.packed, sources, program.plan, (*_NOTES, *_chip_notes(program.chip), *program.notes)

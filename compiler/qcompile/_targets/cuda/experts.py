@@ -13,7 +13,7 @@ from qcompile_kernels.cuda.banks import BankShape, Path
 from qcompile_kernels.cuda.layout import pitch
 from qcompile_kernels.cuda.projection import Projection
 from qcompile_kernels.encoding import STORAGE, Float
-from qrun._plan import REPLAY, REPLAY_ROWS, REPLAYING, Argument, Buffer, Condition, Extent, Router
+from qrun._plan import REPLAY_ROWS, Argument, Buffer, Condition, Extent, Router
 
 
 def mix(program: Program, stage: ExpertsStage) -> None:
@@ -39,14 +39,10 @@ def _route(program: Program, stage: ExpertsStage) -> Argument:
     rule = routing.Rule(
         stage.count, r.chosen, r.score, r.normalize, r.bias is not None, r.groups, r.kept_groups, r.group_best
     )
-    start = sum(router.replay_bytes for router in program.routers)
-    program.routers.append(Router(stage.count, r.chosen))
-    row_bytes = program.replay_pitch
     choices = program.buffer(f"choices.{r.chosen}", Buffer(routing.CHOICE_BYTES, "tokens", r.chosen))
-    replay = [program.buffer(REPLAYING, Buffer(4, 1)), program.buffer(REPLAY, Buffer(row_bytes, REPLAY_ROWS))]
     constants = [NULL if r.bias is None else program.vector("bias", r.bias), Argument("float", value=r.scale)]
     arguments = [*constants, step_input("positions"), program.edge(stage.logits), choices]
-    arguments += [replay[0], replay[1]._replace(value=start), _int(row_bytes // 4)]
+    arguments += [*program.router(Router(stage.count, r.chosen)), _int(program.replay_pitch // 4)]
     program.launch(routing.route(rule, pitch(stage.logits.width), REPLAY_ROWS), arguments, [Extent(by="tokens")])
     return choices
 

@@ -11,6 +11,7 @@ from qcompile._matrix import Matrix
 from qcompile._stages import (
     NAMED_ROLES,
     SAMPLED,
+    TOWER_ROWS,
     Edge,
     Scaling,
 )
@@ -23,7 +24,7 @@ from qcompile_kernels.cuda.projection import DECODE_TOKENS
 from qcompile_kernels.encoding import STORAGE
 from qcompile_kernels.source import Binary
 from qcompile_kernels.tuning import Card
-from qrun._plan import SEND, Argument, Buffer, Condition, Extent, Kernel, Launch, Plan
+from qrun._plan import SEND, VISION, Argument, Buffer, Condition, Extent, Kernel, Launch, Plan
 
 # A busy processor cannot change how it divides its L1, and one token's kernels overlap without a pause. So all of them
 # ask for the room that the two kernels of experts need to run side by side.
@@ -63,7 +64,8 @@ class Program(Draft):
 
     def plan(self, binaries: Mapping[str, Binary]) -> Plan:
         facts = {name: binaries[kernel.source.file].facts for name, kernel in self.kernels.items()}
-        for_one = {launch.kernel for launch in self.launches if all(when.low == 1 for when in launch.when)}
+        steps = (launch for name, launches in self.programs.items() if name != VISION for launch in launches)
+        for_one = {launch.kernel for launch in steps if all(when.low <= 1 for when in launch.when)}
         kernels = {
             name: Kernel(
                 file=kernel.source.file,
@@ -79,7 +81,10 @@ class Program(Draft):
             size = kernel.shared_bytes + facts[name].get("static_bytes", 0)
             self.require(f"The tiles of {kernel.symbol}, at {{}} bytes of shared memory,", size, self.chip.block_bytes)
         added = {name: (NULL,) * each.get("added_parameters", 0) for name, each in facts.items()}
-        launches = tuple(each._replace(arguments=each.arguments + added.get(each.kernel, ())) for each in self.launches)
+        programs = {
+            name: tuple(each._replace(arguments=each.arguments + added.get(each.kernel, ())) for each in launches)
+            for name, launches in self.programs.items()
+        }
         return Plan(
             target=self.target,
             vocabulary=self.vocabulary,
@@ -87,7 +92,7 @@ class Program(Draft):
             kernels=kernels,
             buffers=self.buffers,
             caches=self.caches,
-            programs={"text": launches},
+            programs=programs,
             capabilities=self.chip.runs_on,
             short_limit=self.short_limit,
             tile_tokens=attention.TILE_TOKENS,
@@ -132,6 +137,9 @@ class Program(Draft):
         return self.buffer(name, Buffer(row_bytes, edge.rows))
 
     def operands(self, edge: Edge) -> Iterator[Operand]:
+        if edge.rows in TOWER_ROWS:  # an image is always a large step
+            yield Operand(self.edge(edge), Argument("int", value=0), Condition(edge.rows, 1))
+            return
         yield Operand(self.edge(edge, decode=True), Argument("int", value=1), Condition(edge.rows, 1, DECODE_TOKENS))
         yield Operand(self.edge(edge), Argument("int", value=0), Condition(edge.rows, DECODE_TOKENS + 1))
 

@@ -12,6 +12,12 @@ from qcompile_kernels.cuda.tiles import BUCKETS, Tiling
 from qrun._plan import Argument, Buffer, Condition, Extent
 
 _USUAL_OUTPUTS = 256
+_BUCKETS = {
+    "tokens": BUCKETS,
+    "outputs": BUCKETS[: BUCKETS.index(_USUAL_OUTPUTS) + 1],
+    "patches": (512, BUCKETS[-1]),  # each tile is a kernel to build, and few images are smaller
+    "image_tokens": (512,),
+}
 
 
 def project(program: Program, stage: ProjectStage) -> None:
@@ -28,8 +34,8 @@ def project(program: Program, stage: ProjectStage) -> None:
         output_dtype=output.dtype,
         gains=stage.gains,
     )
-    last, choices = _USUAL_OUTPUTS if source.rows == "outputs" else BUCKETS[-1], []
-    for tokens in BUCKETS[: BUCKETS.index(last) + 1]:
+    last, choices = _BUCKETS[source.rows][-1], []
+    for tokens in _BUCKETS[source.rows]:
         p = replace(shape, fp8=True) if stage.fp8 and tokens >= FP8_TOKENS else shape
         choices.append((tokens, (p, program.choose(Question(Tiling(p, last), tokens), stage))))
     if stage.fp8:

@@ -32,6 +32,10 @@ def embed(program: Program, stage: EmbedStage) -> None:
 
 def norm(program: Program, stage: NormStage) -> None:
     output = stage.output
+    if stage.picks:  # only the kernel that adds has a float32 output
+        copy(program, CopyStage(output, None))
+        norm_add(program, NormAddStage(output, stage.source, stage.scaling), step_input(stage.picks))
+        return
     rows = NULL if output.rows == stage.source.rows else step_input("output_rows")
     arguments = [*program.scaling(stage.scaling), rows, program.edge(stage.source)]
     kernel = rowwise.norm(output.width, output.dtype)
@@ -39,9 +43,9 @@ def norm(program: Program, stage: NormStage) -> None:
         program.launch(kernel, [*arguments, to.buffer, to.lane_order], [Extent(by=output.rows)], to.when)
 
 
-def norm_add(program: Program, stage: NormAddStage) -> None:
+def norm_add(program: Program, stage: NormAddStage, picks: Argument = NULL) -> None:
     output = stage.output
-    rows = NULL if output.rows == stage.source.rows else step_input("output_rows")
+    rows = picks if output.rows == stage.source.rows else step_input("output_rows")
     arguments = [*program.scaling(stage.scaling), rows, program.edge(stage.source), program.edge(output)]
     program.launch(rowwise.norm_add(output.width), arguments, [Extent(by=output.rows)], Condition(output.rows, 1))
 
