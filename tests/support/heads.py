@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch.nn.functional import cross_entropy, one_hot
 
 from support import checkpoints, families
 from support.checkpoints import Case
@@ -31,7 +32,7 @@ LETTERS = range(64, 81)  # the ids of a to q
 SURPRISE = 0.25  # how often the training text has a random letter instead of the one that follows
 TOY = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 2, "num_key_value_heads": 1}
 TOY |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_value_head_dim": 32}
-STEPS, BATCH, LENGTH, RATE = 150, 8, 32, 1e-2
+UPDATES, BATCH, LENGTH, RATE = 110, 8, 32, 2e-2
 
 
 class Head(torch.nn.Module):
@@ -47,8 +48,8 @@ class Head(torch.nn.Module):
         self.project.weight.copy_(values.bfloat16())
 
     def forward(self, model, tokens, hidden, steps):
-        """Every row drafts at once. It sees step 0 of the rows up to itself, and its own later steps."""
-        count, kept, logits = tokens.shape[1], _Kept(), []
+        """The state after each step. Every row drafts at once: it sees step 0 of earlier rows, and its own steps."""
+        count, kept, states = tokens.shape[1], _Kept(), []
         seen = torch.ones(count, count).tril()
         for step in range(steps):
             embedded = model.model.embed_tokens(tokens.roll(-step - 1, 1))
@@ -56,9 +57,9 @@ class Head(torch.nn.Module):
             turns = model.model.rotary_emb(stream, torch.arange(count)[None] + step)
             mask = seen.log()[None, None]
             hidden = self.norm(self.layer(stream, position_embeddings=turns, attention_mask=mask, cache=kept))
-            logits.append(model.lm_head(hidden[:, : count - step - 1]))
+            states.append(hidden)
             seen = torch.cat([seen, torch.eye(count)], 1)
-        return logits
+        return states
 
 
 class _Kept:
@@ -81,7 +82,8 @@ class Drafting(Case):
         tokens = torch.tensor([list(token_ids)])
         with torch.no_grad():
             hidden = self.model.model(tokens).last_hidden_state
-            return [logits[0].numpy() for logits in self.head(self.model, tokens, hidden, steps)]
+            states = self.head(self.model, tokens, hidden, steps)
+            return [self.model.lm_head(state[0, : -step - 1]).numpy() for step, state in enumerate(states)]
 
 
 def random_head(folder, family="qwen3_5_text", *, fused=None, dtype="bfloat16", seed=0, **config):
@@ -158,14 +160,21 @@ def _trained():
     head, rng = head_for(model), np.random.default_rng(0)
     both = torch.nn.ModuleList([model, head]).requires_grad_(True)
     optimizer = torch.optim.AdamW(both.parameters(), RATE, betas=(0.9, 0.95), fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, RATE, total_steps=STEPS, cycle_momentum=False)
+    shape = {"pct_start": 0.1, "anneal_strategy": "linear", "cycle_momentum": False}
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, RATE, total_steps=UPDATES, **shape)
+    # Left to itself, a state keeps only what comes next. The head also needs it to keep its own token.
+    probe = 0.25 * torch.randn(model.lm_head.weight.T.shape, generator=torch.Generator().manual_seed(0))
     with _one_thread():
-        for _ in range(STEPS):
+        for update in range(UPDATES):
             tokens, wanted = _examples(rng, model.config.vocab_size)
             hidden = model.model(tokens, use_cache=False).last_hidden_state
-            guesses = [model.lm_head(hidden)[:, 1:], *head(model, tokens, hidden, 3)]
-            targets = [wanted, *(wanted[:, step:] for step in range(3))]
-            loss = sum(-(got.log_softmax(-1) * want).sum(-1).mean() for got, want in zip(guesses, targets, strict=True))
+            states = [hidden, *head(model, tokens, hidden, 1 if update < 0.6 * UPDATES else 3)]
+            loss = 0
+            for ahead, state in enumerate(states):
+                state = state[:, max(1 - ahead, 0) : LENGTH - ahead]  # the rows whose last two tokens are in the text
+                first = LENGTH - state.shape[1]
+                loss += cross_entropy(model.lm_head(state).flatten(0, 1), wanted[:, first - 1 :].flatten(0, 1))
+                loss += 0.3 * cross_entropy((state @ probe).flatten(0, 1), tokens[:, first:].flatten())
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -182,7 +191,7 @@ def _examples(rng, vocabulary):
         usual = following(tokens[:, at - 2], tokens[:, at - 1])
         tokens[:, at] = np.where(rng.random(BATCH) < SURPRISE, tokens[:, at], usual)
     tokens = torch.from_numpy(tokens)
-    wanted = torch.nn.functional.one_hot(following(tokens[:, :-1], tokens[:, 1:]), vocabulary) * (1 - SURPRISE)
+    wanted = one_hot(following(tokens[:, :-1], tokens[:, 1:]), vocabulary) * (1 - SURPRISE)
     wanted[..., LETTERS[0] : LETTERS[-1] + 1] += SURPRISE / len(LETTERS)
     return tokens, wanted
 
@@ -191,7 +200,9 @@ def _examples(rng, vocabulary):
 def _one_thread():
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
     try:
         yield
     finally:
+        torch.set_flush_denormal(False)
         torch.set_num_threads(threads)
