@@ -20,6 +20,7 @@ VALUED = (
     "quantize",
     "revision",
     "tokenizer",
+    "mmproj",
     "chat_template",
     "hf_overrides",
     "quantization",
@@ -30,7 +31,7 @@ VALUED = (
     "tp",
     "pp",
 )
-SWITCHES = ("ptx", "trust_remote_code", "dry_run")
+SWITCHES = ("ptx", "text_only", "trust_remote_code", "dry_run")
 _ALIASES = {
     "output": ["-o"],
     "quantization": ["-q"],

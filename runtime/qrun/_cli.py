@@ -27,10 +27,11 @@ ENGINE_OPTIONS = tuple(field.name for field in fields(Options))
 USED_BY = {
     **dict.fromkeys(ENGINE_OPTIONS, ("serve", "prompt", "chat", "check", "bench")),
     **dict.fromkeys(("host", "port", "served_model_name", "api_key", "allowed_origins"), ("serve",)),
-    **dict.fromkeys(("ray", "replicas", "ray_address"), ("serve",)),
+    **dict.fromkeys(("allowed_media_domains", "ray", "replicas", "ray_address"), ("serve",)),
     **dict.fromkeys(("bench_context", "bench_sequences"), ("bench",)),
     **dict.fromkeys(("max_tokens", "temperature"), ("prompt", "chat", "bench")),
     "raw": ("prompt",),
+    "image": ("prompt", "chat"),
     "json": ("bench", "info"),
 }
 COUNT = click.IntRange(min=1)
@@ -68,6 +69,7 @@ def _ray_address(text: str) -> str:
 @click.option("--info", is_flag=True, help="Describe the artifact. Needs no device.")
 @click.option("--json", is_flag=True, help="With --bench or --info: print JSON.")
 @click.option("--raw", is_flag=True, help="With --prompt: continue the text, without the chat template.")
+@click.option("--image", metavar="FILE", multiple=True, help="With --prompt or --chat: show this image. Repeatable.")
 @click.option("--max-tokens", type=COUNT, metavar="N", help="The longest reply. Default: no limit; 256 for --bench.")
 @click.option("--temperature", type=click.FloatRange(0, 100), metavar="T", help="0 is greedy. Default: the model's.")
 @click.option("--bench-context", type=COUNT, metavar="N", help="Prompt tokens for --bench. Default: 1024.")
@@ -77,6 +79,7 @@ def _ray_address(text: str) -> str:
 @click.option("--served-model-name", metavar="NAME", help="The model's name in the API.")
 @click.option("--api-key", metavar="KEY", help="Require this key of clients. Or set QRUN_API_KEY.")
 @click.option("--allowed-origins", metavar="URL,...|*", help="Let web pages of these origins call the API (CORS).")
+@click.option("--allowed-media-domains", metavar="HOST,...", help="Fetch image URLs from these hosts. Default: none.")
 @click.option("--ray", is_flag=True, help="Serve replicas through Ray Serve, on a local Ray by default.")
 @click.option("--replicas", type=Replicas.parse, metavar="N|MIN-MAX", help="With --ray. A range scales. Default: 1.")
 @click.option("--ray-address", type=_ray_address, metavar="HOST:PORT|auto", help="With --ray: join this cluster.")
@@ -97,6 +100,7 @@ def _ray_address(text: str) -> str:
     default="off",
     help="Guess tokens from the prompt, or with the model's multi-token head. Replies stay the same. Default: off.",
 )
+@click.option("--speculative-config", "-sc", hidden=True)
 @click.option("--max-image-tokens", type=int, metavar="N", help="Shrink larger images. Default: 4096, 1024 on a CPU.")
 @click.option(
     "--enable-prefix-caching/--no-enable-prefix-caching",
@@ -117,6 +121,8 @@ def main(artifact: str, **given: Any) -> None:
     log.setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds, so children are ended too
     try:
+        if (config := given["speculative_config"]) is not None:
+            raise RunError(_speculation_advice(config))
         if advice := _build_flags.advice(artifact, given, _typed(given)):
             raise RunError(advice)
         _run(_mode(given), artifact, Options(**{name: given[name] for name in ENGINE_OPTIONS}), given)
@@ -130,6 +136,12 @@ def main(artifact: str, **given: Any) -> None:
     except KeyboardInterrupt:
         click.echo(err=True)
         sys.exit(130)
+
+
+def _speculation_advice(config: str) -> str:
+    method = re.search(r"ngram|mtp", config)
+    remedy = f"Use --speculate {method[0]}" if method else "There are no draft models: use --speculate ngram or mtp"
+    return f"--speculative-config is vLLM's flag. {remedy}, which chooses the number of guesses itself."
 
 
 def _open_closed_streams() -> None:
@@ -146,8 +158,9 @@ def _typed(given: dict[str, Any]) -> list[str]:
     for name, value in given.items():
         typed = click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE
         if typed and name in (*MODES, *USED_BY):
-            shown = "KEY" if name == "api_key" else str(value)
-            words += [_spelled(name, value)] if isinstance(value, bool) else [flag(name), shown]
+            for each in value if isinstance(value, tuple) else [value]:
+                shown = "KEY" if name == "api_key" else str(each)
+                words += [_spelled(name, each)] if isinstance(each, bool) else [flag(name), shown]
     return words
 
 
@@ -167,6 +180,8 @@ def _mode(given: dict[str, Any]) -> str:
     for name in ("replicas", "ray_address"):
         if given[name] and not given["ray"]:
             raise click.UsageError(f"{flag(name)} has no effect here. It is for --ray.")
+    if given["image"] and given["raw"]:
+        raise click.UsageError("--image and --raw cannot be combined, since the chat template places an image.")
     return mode
 
 
@@ -179,7 +194,18 @@ def front(given: dict[str, Any]) -> Front:
         if value is not None and not value.strip():
             raise click.UsageError(f"{name} is empty. Give it a value, or leave it out.")
     # A key that came from a file ends in a newline, which no header can.
-    return Front(given["served_model_name"], key[1] and key[1].strip(), _origins(given["allowed_origins"]))
+    origins, hosts = _origins(given["allowed_origins"]), _media_hosts(given["allowed_media_domains"])
+    return Front(given["served_model_name"], key[1] and key[1].strip(), origins, hosts)
+
+
+def _media_hosts(text: str | None) -> frozenset[str]:
+    hosts = frozenset(re.findall(r"[^\s,]+", (text or "").lower()))
+    for host in sorted(hosts):
+        if not re.fullmatch(r"(?:[\w.-]+|\[[0-9a-f:]+\])(?::[1-9][0-9]{0,4})?", host, re.ASCII):
+            raise click.UsageError(
+                f"--allowed-media-domains takes hosts such as example.com or example.com:8080, not {host!r}."
+            )
+    return hosts
 
 
 def _origins(text: str | None) -> frozenset[str]:
@@ -227,11 +253,10 @@ def _run(mode: str, given_path: str, options: Options, given: dict[str, Any]) ->
     else:
         from qrun import _terminal
 
+        limits = given["max_tokens"], given["temperature"]
         if mode == "check":
             _terminal.check(artifact, options)
         elif mode == "chat":
-            _terminal.chat(artifact, options, given["max_tokens"], given["temperature"])
+            _terminal.chat(artifact, options, *limits, given["image"])
         else:
-            _terminal.prompt(
-                artifact, options, given["prompt"], given["raw"], given["max_tokens"], given["temperature"]
-            )
+            _terminal.prompt(artifact, options, given["prompt"], given["raw"], *limits, given["image"])

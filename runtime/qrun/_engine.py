@@ -212,6 +212,8 @@ class Engine:
                 while not reply.finish:
                     check_interrupt()
                     for _, token, finish in runner.advance():
+                        if reply.finish:  # a stop string can end it among the tokens of one step
+                            break
                         if finish == "not_finite":
                             raise RunError(NOT_FINITE_MESSAGE)
                         take(token, finish)

@@ -27,6 +27,8 @@ def describe(facts: dict[str, Any]) -> str:
         ("Context", f"{facts['context']:,} tokens"),
         ("Vocabulary", f"{facts['vocabulary']:,} tokens"),
         ("Chat template", "yes" if facts["chat_template"] else "none"),
+        ("Images", _images(facts.get("tower"))),
+        ("Multi-token head", _head(facts.get("draft"))),
         ("Sampling", ", ".join(f"{name} {value:g}" for name, value in facts["generation"].items()) or "temperature 1"),
         ("Artifact", f"format {facts['format']}, {size(facts['bytes'])}"),
     ]
@@ -42,10 +44,21 @@ def describe(facts: dict[str, Any]) -> str:
     return table(rows)
 
 
+def _images(tower: dict[str, Any] | None) -> str:
+    if not tower:
+        return "no"
+    return f"yes, of up to {tower['most_image_tokens']:,} tokens; the tower has {tower['parameters']:,} parameters"
+
+
+def _head(draft: dict[str, Any] | None) -> str:
+    return f"yes, for --speculate mtp; it has {draft['parameters']:,} parameters" if draft else "none"
+
+
 def _memory(target: dict[str, Any]) -> str:
     parts = [f"{size(target['weight_bytes'])} of weights"]
     if every := target["cache_bytes_per_token"]:
-        parts.append(f"{size(every)} of cache a token")
+        fp8 = target.get("fp8_cache_bytes_per_token")
+        parts.append(f"{size(every)} of cache a token" + (f" ({size(fp8)} in FP8)" if fp8 else ""))
     if window := target.get("window"):
         parts.append(f"{size(target['window_bytes_per_token'])} of cache for each of the last {window:,} tokens")
     if state := target.get("state_bytes"):

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = ["build"]
 
-_NAMES = (*_cli.ENGINE_OPTIONS, "replicas", "served_model_name", "api_key", "allowed_origins")
+_NAMES = (*_cli.ENGINE_OPTIONS, "replicas", "served_model_name", "api_key", "allowed_origins", "allowed_media_domains")
 
 
 def build(args: Mapping[str, Any]) -> "Application":

@@ -37,6 +37,23 @@ def test_marks_go_by_the_prompt_alone_and_a_conversation_keeps_its_own():
     assert len(marks(input="x" * 1_000_000)) < 100
 
 
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda data: {"type": "image_url", "image_url": {"url": f"data:image/jpeg;base64,{data}"}},
+        lambda data: {"type": "input_image", "image_url": f"data:image/jpeg;base64,{data}"},
+        lambda data: {"type": "image", "source": {"type": "base64", "data": data}},
+    ],
+)
+def test_an_image_is_shared_whole_or_not_at_all(part):
+    def asking(data, question):
+        return marks(messages=[{"role": "user", "content": [part("A" * 99_999 + data), {"text": question * 999}]}])
+
+    first = set(asking("one", "a"))
+    assert len(first & set(asking("one", "b"))) > 20
+    assert len(first & set(asking("two", "a"))) <= 1
+
+
 @pytest.mark.parametrize("body", [b"", b"{", b"\xff", b"[]", b'"prompt"', b"[" * 100_000], ids=lambda body: body[:9])
 def test_a_bad_body_has_no_marks(body):
     assert prefixes.marks(body) == []
@@ -81,7 +98,7 @@ def test_ranks_of_a_tensor_parallel_group_share_a_node_where_they_can():
 def test_a_local_fleet_gets_the_gpus_or_a_share_of_the_cores(monkeypatch):
     def spec(gpus, targets, **options):
         monkeypatch.setattr(command, "_gpus", lambda: gpus)
-        artifact = SimpleNamespace(path="model", targets=targets, split=Split(tp=2))
+        artifact = SimpleNamespace(path="model", targets=targets, split=Split(tp=2), vision_settings=lambda: None)
         return command._local_spec(artifact, Options(**options), Front(None, None, frozenset()), Replicas(2, 3))
 
     monkeypatch.setattr(command, "usable_cores", lambda: 24)
@@ -142,9 +159,15 @@ def test_the_builder_reads_its_arguments_as_the_command_reads_flags(artifact, mo
     monkeypatch.setattr("qrun._fleet.application.application", lambda spec: spec)
     monkeypatch.setenv("QRUN_API_KEY", "key")
     arguments = {"replicas": 2, "kv_cache_memory_bytes": "1K", "enable_prefix_caching": "false"}
+    arguments |= {"speculate": "ngram", "kv_cache_dtype": "fp8", "max_image_tokens": 64}
+    arguments |= {"allowed_media_domains": ["A.example", "b.example:81"]}
     spec = build({"artifact": artifact, "allowed_origins": ["http://a", "http://b"], **arguments})
-    assert spec.options == Options("cpu", threads=1, prefix_caching=False, kv_cache_memory_bytes=1024)
-    assert (spec.replicas, spec.front) == ((2, 2), (None, "key", {"http://a", "http://b"}))
+    newer = {name: arguments[name] for name in ("speculate", "kv_cache_dtype", "max_image_tokens")}
+    assert spec.options == Options("cpu", threads=1, prefix_caching=False, kv_cache_memory_bytes=1024, **newer)
+    assert (spec.replicas, spec.front) == (
+        (2, 2),
+        (None, "key", {"http://a", "http://b"}, {"a.example", "b.example:81"}),
+    )
 
 
 @pytest.mark.parametrize(

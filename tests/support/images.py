@@ -2,11 +2,14 @@
 
 import base64
 import io
+from dataclasses import replace
 
 import numpy as np
 from PIL import Image
+from tokenizers import pre_tokenizers
 
 from qrun._vision.settings import VisionSettings
+from support.chat_templates import TEMPLATES, byte_level, make_codec
 
 QWEN = VisionSettings(
     16, 2, 2, [0.48, 0.46, 0.41], [0.27, 0.26, 0.28], "bicubic", 0, 64 * 64, 1 << 24, 8, 0, 0, axes=True
@@ -46,3 +49,42 @@ def reference_processor(settings, most_tokens=1 << 16):
         temporal_patch_size=settings.frames,
         **common,
     )
+
+
+def _parts(image, text="part.text"):
+    return (
+        "{% macro shown(content) %}{% if content is string %}{{ content | trim }}{% else %}{% for part in content %}"
+        f"{{% if part.type == 'image' %}}{image}{{% else %}}{{{{ {text} }}}}{{% endif %}}"
+        "{% endfor %}{% endif %}{% endmacro %}"
+    )
+
+
+# With the habits of the real ones. Qwen's shows a tool's images, numbers images on request and trims a whole message.
+QWEN_TEMPLATE = (
+    "{% set seen = namespace(images=0) %}"
+    + _parts(
+        "{% set seen.images = seen.images + 1 %}{% if add_vision_id %}Picture {{ seen.images }}: {% endif %}"
+        "<|vision_start|><|image_pad|><|vision_end|>"
+    )
+    + TEMPLATES["qwen_xml"].replace("{{ m.content }}", "{{ shown(m.content) | trim }}")
+)
+# Gemma's trims each part, and wants turns to alternate.
+GEMMA_TEMPLATE = _parts("<start_of_image>", "part.text | trim") + (
+    "{{ bos_token }}{% for m in messages %}"
+    "{% if (m.role == 'user') != (loop.index is odd) %}{{ raise_exception('Roles must alternate') }}{% endif %}"
+    "<{{ m.role }}>\n{{ shown(m.content) }}</s>\n{% endfor %}{% if add_generation_prompt %}<assistant>\n{% endif %}"
+)
+_MARKERS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+_MARKERS += ["<start_of_image>", "<end_of_image>", "<image_soft_token>"]
+
+
+def seeing_codec(folder, family, template=None):
+    """Of QWEN or GEMMA. Its tokenizer has a token for two newlines, and one for three, as Gemma's has."""
+    tokenizer = byte_level(_MARKERS)
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.add_tokens(["\n\n", "\n\n\n"])
+    names = ("<image_soft_token>", "<start_of_image>") if family.side else ("<|image_pad|>",) * 2
+    vision = replace(family, **dict(zip(("token", "marker"), map(tokenizer.token_to_id, names), strict=True)))
+    if family.side:
+        vision = replace(vision, before="\n\n<start_of_image>", after="<end_of_image>\n\n")
+    return make_codec(folder, template or (GEMMA_TEMPLATE if family.side else QWEN_TEMPLATE), tokenizer, vision)

@@ -41,7 +41,7 @@ def application(spec: Spec, runtime_env: dict[str, Any] | None = None) -> serve.
         ray_actor_options=actor,
         **_BOTH,
     )
-    return gateway.bind(replicas.bind(spec), spec.front)
+    return gateway.bind(replicas.bind(spec), spec.front, spec.takes_images)
 
 
 def _count(spec: Spec) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from qrun._fleet.wire import Ask, Head, ServerLost, passed_on
 from qrun._server import messages, metrics
 from qrun._server.access import Access
 from qrun._server.answer import compact
-from qrun._server.bodies import LARGEST_BODY
+from qrun._server.bodies import largest_body
 from qrun._server.choices import DONE
 from qrun._server.errors import ApiError
 from qrun._server.routes import GENERATING
@@ -28,15 +28,17 @@ from qrun._server.routes import GENERATING
 ATTEMPTS = 3
 WAIT_SECONDS = 120  # for a replica, when there is none
 POLL_SECONDS = 5  # for each replica's health or metrics
+_LARGE = 1 << 20  # a body whose hashing would hold up other streams
 _LOST = (ServerLost, RayError, RayServeException)
 
 
 class Gateway:
-    def __init__(self, replicas: DeploymentHandle[Any], front: Front) -> None:
+    def __init__(self, replicas: DeploymentHandle[Any], front: Front, takes_images: bool) -> None:
         confine_replica()
         self._replicas = replicas
         self._relay = replicas.options(method_name="relay", stream=True)
         self._access = Access(front.api_key, front.origins)
+        self._largest_body = largest_body(takes_images)
 
     async def __call__(self, request: Request) -> Response:
         path, cors = request.url.path.removesuffix("/"), self._access.cors_headers(cast(Any, request))
@@ -54,7 +56,9 @@ class Gateway:
         headers = [(name.decode(), value.decode(errors="replace")) for name, value in request.headers.raw]
         query = request.scope["query_string"]
         target = (request.scope["raw_path"] + (query and b"?" + query)).decode(errors="replace")
-        marks = prefixes.marks(body) if path in GENERATING else []
+        marks = []
+        if path in GENERATING:
+            marks = prefixes.marks(body) if len(body) < _LARGE else await asyncio.to_thread(prefixes.marks, body)
         ask = Ask(request.method, target, passed_on(headers, "content-length"), body, marks)
         return _Relayed(self._relay, ask, path, cors)
 
@@ -67,7 +71,7 @@ class Gateway:
         body = bytearray()
         async for chunk in request.stream():
             body += chunk
-            if len(body) > LARGEST_BODY:
+            if len(body) > self._largest_body:
                 break
         return bytes(body)
 

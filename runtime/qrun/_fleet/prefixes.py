@@ -4,10 +4,12 @@ import hashlib
 import json
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 # Of every API, in the order in which templates write them.
 _PROMPT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt")
 _SHORTEST_STEP = 64  # characters, which is about one page of the cache
+_IMAGE_LENGTH = 4096  # an image counts as this many characters, which is about its tokens' worth
 MOST_MARKS = 50_000  # remembered for each replica
 LEAD = 2  # requests by which a replica may always be ahead of the idlest, and still take one more
 
@@ -15,7 +17,7 @@ LEAD = 2  # requests by which a replica may always be ahead of the idlest, and s
 def marks(body: bytes) -> list[bytes]:
     """Hashes of ever longer starts of a request's prompt. The steps grow, so a megabyte has under 100."""
     try:
-        fields = json.loads(body)
+        fields = json.loads(body, object_hook=_without_images if b"base64" in body else None)
         parts = [fields[name] for name in _PROMPT_FIELDS if name in fields] if isinstance(fields, dict) else []
         text = json.dumps(parts, separators=(",", ":")).encode()
     except (ValueError, RecursionError):  # the replica will say what is wrong with it
@@ -26,6 +28,15 @@ def marks(body: bytes) -> list[bytes]:
         found.append(digest.digest())
         done = end
     return found
+
+
+def _without_images(part: dict[str, Any]) -> dict[str, Any]:
+    """The cache reuses an image whole or not at all, whereas the files of one camera all start alike."""
+    for key in ("url", "image_url", "data"):
+        value = part.get(key)
+        if isinstance(value, str) and (value.startswith("data:") or part.get("type") == "base64"):
+            part[key] = hashlib.sha256(value.encode(errors="replace")).hexdigest().ljust(_IMAGE_LENGTH)
+    return part
 
 
 class Affinity:

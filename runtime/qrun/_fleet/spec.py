@@ -31,6 +31,7 @@ class Front(NamedTuple):
     served_name: str | None
     api_key: str | None
     origins: frozenset[str]
+    media_hosts: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Spec:
     on_gpu: bool
     ranks: int
     tp: int
+    takes_images: bool = False
 
     @property
     def sequences(self) -> int:
@@ -72,5 +74,5 @@ def make_spec(artifact: Artifact, options: Options, front: Front, replicas: Repl
         options = replace(options, device="cuda")
     else:  # left to choose, it would take every core of its host, whatever Ray had given it
         options = replace(options, device="cpu", threads=options.threads or 1)
-    split = artifact.split
-    return Spec(os.path.abspath(artifact.path), options, front, replicas, on_gpu, split.ranks, split.tp)
+    split, takes_images = artifact.split, artifact.vision_settings() is not None
+    return Spec(os.path.abspath(artifact.path), options, front, replicas, on_gpu, split.ranks, split.tp, takes_images)

@@ -1,4 +1,4 @@
-"""Who may call: the API key, and the origins that a browser lets read our answers."""
+"""Who may call: the API key, and the origins that a browser lets read our answers. And whom the server may call."""
 
 import hmac
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from qrun._server.errors import ApiError
 class Access:
     api_key: str | None = None
     origins: frozenset[str] = frozenset()
+    media_hosts: frozenset[str] = frozenset()  # from which images are fetched, as HOST or HOST:PORT
 
     def check_key(self, request: web.BaseRequest) -> None:
         if self.api_key is None:

@@ -11,6 +11,7 @@ from qrun._server.errors import ApiError
 from qrun._server.fields import Fields, Unsupported
 from qrun._text.chat import Chat, read_chat
 from qrun._text.codec import Codec
+from qrun._vision.images import Counted, ImageReader
 
 MOST_SEQUENCES = 1024  # of one request
 MOST_CHOICES = 128
@@ -57,6 +58,7 @@ class Model:
     codec: Codec
     context: int
     vocabulary: int
+    images: ImageReader | None = None  # if it takes any
 
     def check_name(self, asked: str | None) -> None:
         if self.name_required and asked and asked != self.name:
@@ -71,6 +73,7 @@ class Call:
     n: int
     stops: tuple[str, ...]
     stream: bool
+    images: list[Counted]  # of its one prompt, until they are decoded into the requests
 
 
 class Generation:
@@ -113,9 +116,9 @@ class Generation:
             ids, max_tokens, self._sampling, self._stop_ids, min_tokens=self._min_tokens, cache_salt=self._salt
         )
 
-    def call(self, requests: Iterable[Request]) -> Call:
+    def call(self, requests: Iterable[Request], images: Iterable[Counted] = ()) -> Call:
         choices = [self._choice(request, number) for request in requests for number in range(self.n)]
-        return Call(self._model, choices, self.n, self._stops, self._stream)
+        return Call(self._model, choices, self.n, self._stops, self._stream, list(images))
 
     def _choice(self, request: Request, number: int) -> Request:
         sampling = request.sampling
@@ -160,7 +163,7 @@ def template_variables(fields: Fields, model: Model, effort: str | None, thinks:
 def counted_chat(model: Model, chat: Mapping[str, Any]) -> Chat:
     """For the routes that only tokenize. `chat` has read_chat's arguments."""
     try:
-        return read_chat(model.codec, **chat, context=max(model.context, COUNTED_CONTEXT))
+        return read_chat(model.codec, **chat, context=max(model.context, COUNTED_CONTEXT), images=model.images)
     except ContextExceeded as error:
         raise too_long_to_count(model, error) from None
 

@@ -36,9 +36,9 @@ def read(fields: Fields, model: Model) -> "ChatAnswer":
         raise BadValue("top_logprobs needs logprobs to be true.", "top_logprobs")
     conversation, constraint = read_conversation(fields, model), read_structure(fields)
     finish_reading(fields, OTHER_NAMES | {"prompt": "messages, or /v1/completions"})
-    chat = read_chat(model.codec, **conversation, constraint=constraint, context=model.context)
+    chat = read_chat(model.codec, **conversation, constraint=constraint, context=model.context, images=model.images)
     request = generation.request(chat.prompt, "messages", max_tokens)._replace(logprobs=logprobs, grammar=chat.grammar)
-    return ChatAnswer(generation.call([request]), chat, usage)
+    return ChatAnswer(generation.call([request], chat.images), chat, usage)
 
 
 class ChatAnswer(Choices):

@@ -21,6 +21,7 @@ from qrun._server.link import EngineLink
 from qrun._server.routes import SHUTTING_DOWN, Routes, log
 from qrun._server.worker import STOP_SIGNALS, Worker
 from qrun._text.codec import Codec
+from qrun._vision.images import ImageReader
 
 DRAIN_SECONDS = 25  # under the 30 that Kubernetes allows
 FAULT_SECONDS = 1  # how long /health reports a fault before the process exits
@@ -51,7 +52,8 @@ async def serve_until_stopped(listener: socket.socket, worker: Worker, codec: Co
     transport, _ = await loop.create_connection(lambda: link, sock=worker.connection)
     await until(lambda: link.ready or link.lost or signals)
     if engine := link.ready:
-        model = Model(identity.name, identity.name_required, codec, engine.context, engine.vocabulary)
+        images = ImageReader(codec.vision, engine.image_tokens, opens_files=False) if codec.vision else None
+        model = Model(identity.name, identity.name_required, codec, engine.context, engine.vocabulary, images)
         routes = Routes(link, model, identity.access, engine.sequences)
         log.addFilter(_without_clients_tracebacks)
         runner = web.ServerRunner(HttpServer(routes.handle, log), shutdown_timeout=1)

@@ -8,6 +8,8 @@ from typing import Any
 
 from qrun._options import BadValue
 from qrun._server.fields import Fields, unsupported_type
+from qrun._text.messages import Content, content_of
+from qrun._vision.images import ImagePart
 
 Message = dict[str, Any]
 
@@ -50,9 +52,27 @@ def _text(blocks: Iterable[Fields]) -> str:
     texts = []
     for block in blocks:
         if (kind := block.take("type")) != "text":
-            raise unsupported_type(block, kind, "The model reads only text.")
+            raise unsupported_type(block, kind, "Instructions can have only text.")
         texts.append(block.need("text", str))
     return "\n".join(texts)
+
+
+def _with_images(blocks: Iterable[Fields]) -> Content:
+    parts: list[str | ImagePart] = []
+    for block in blocks:
+        if (kind := block.take("type")) == "text":
+            parts.append(block.need("text", str))
+        elif kind == "image" and "source" in block:
+            parts.append(ImagePart(_image_url(block.part("source")), block.name))
+        else:
+            raise unsupported_type(block, kind, "A model reads only text, and images that have a source.")
+    return content_of(parts)
+
+
+def _image_url(source: Fields) -> str:
+    if source.one_of("type", "base64", "url") == "url":
+        return str(source.need("url", str))
+    return f"data:;base64,{source.need('data', str)}"  # the file itself tells its type
 
 
 def _user(blocks: list[Fields]) -> list[Message]:
@@ -62,11 +82,18 @@ def _user(blocks: list[Fields]) -> list[Message]:
         if block.peek("type") != "tool_result":
             rest.append(block)
             continue
-        content = _text(block.blocks("content", "text"))
-        if block.take("is_error", bool) and "error" not in content[:32].lower():  # templates have no such flag
-            content = f"Error: {content}"
+        content = _with_images(block.blocks("content", "text"))
+        if block.take("is_error", bool):  # templates have no such flag
+            content = _as_error(content)
         messages.append({"role": "tool", "tool_call_id": block.need("tool_use_id", str), "content": content})
-    return [*messages, {"role": "user", "content": _text(rest)}] if rest or not messages else messages
+    return [*messages, {"role": "user", "content": _with_images(rest)}] if rest or not messages else messages
+
+
+def _as_error(content: Content) -> Content:
+    start = content if isinstance(content, str) else content[0]
+    if isinstance(start, str) and "error" in start[:32].lower():
+        return content
+    return f"Error: {content}" if isinstance(content, str) else ["Error: ", *content]
 
 
 def _assistant(blocks: list[Fields]) -> Message:

@@ -54,11 +54,11 @@ def read(fields: Fields, model: Model) -> "MessageAnswer":
     if max_tokens is None:
         raise BadValue("max_tokens is required.", "max_tokens")
     conversation, thinking, eager = _read_conversation(fields, model)
-    chat = read_chat(model.codec, **conversation, context=model.context)
+    chat = read_chat(model.codec, **conversation, context=model.context, images=model.images)
     # As Anthropic does: its clients send a max_tokens that is more than many a model's whole context.
     request = generation.request(chat.prompt, "messages", None, max_tokens)._replace(grammar=chat.grammar)
     at_length = "max_tokens" if request.max_tokens == max_tokens else "model_context_window_exceeded"
-    answer = MessageAnswer(generation.call([request]), chat, at_length, thinking.hidden, eager)
+    answer = MessageAnswer(generation.call([request], chat.images), chat, at_length, thinking.hidden, eager)
     if (reasoning := chat.expected.reasoning) and thinking.budget is not None and thinking.budget < request.max_tokens:
         answer.budget = Budget(thinking.budget, *chat.end_of_thought(reasoning))
     return answer

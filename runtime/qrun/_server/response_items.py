@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from qrun._options import BadValue
-from qrun._server.fields import Fields, unsupported_type
+from qrun._server.fields import Fields, not_supported, unsupported_type
+from qrun._text.messages import Content, content_of
+from qrun._vision.images import ImagePart
 
 Message = dict[str, Any]
 
@@ -22,12 +24,12 @@ def read_input(fields: Fields) -> list[Message]:
         kind = item.take("type", default="message")
         if kind == "message":
             role = item.one_of("role", "user", "assistant", "system", "developer")
-            text = _text(item, "content")
             if role == "assistant":
+                text = _parts(_blocks(item, "content"))
                 turn = _assistant(messages)  # text on both sides of a call was one text
                 turn["content"] += f"\n{text}" if turn["content"] and "tool_calls" not in turn else text
             else:
-                messages.append({"role": role, "content": text})
+                messages.append({"role": role, "content": _with_images(item, "content")})
         elif kind == "reasoning":
             # What OpenAI encrypted we cannot read, so such an item gives its summary, or nothing.
             if thought := _parts(item.each("content")) or _parts(item.each("summary")):
@@ -38,7 +40,7 @@ def read_input(fields: Fields) -> list[Message]:
             call = {"id": item.need("call_id", str), "type": "function", "function": function}
             _assistant(messages).setdefault("tool_calls", []).append(call)
         elif kind == "function_call_output":
-            result = {"tool_call_id": item.need("call_id", str), "content": _text(item, "output")}
+            result = {"tool_call_id": item.need("call_id", str), "content": _with_images(item, "output")}
             messages.append({"role": "tool", **result})
         else:
             remedy = "It stores nothing, and takes message, reasoning, function_call and function_call_output."
@@ -78,10 +80,22 @@ def _assistant(messages: list[Message]) -> Message:
     return messages[-1]
 
 
-def _text(item: Fields, key: str) -> str:
+def _blocks(item: Fields, key: str) -> Iterable[Fields]:
     if key not in item:
         item.need(key)
-    return _parts(item.blocks(key, "input_text"))
+    return item.blocks(key, "input_text")
+
+
+def _with_images(item: Fields, key: str) -> Content:
+    return content_of(
+        _image(part) if part.peek("type") == "input_image" else _parts([part]) for part in _blocks(item, key)
+    )
+
+
+def _image(part: Fields) -> ImagePart:
+    if "file_id" in part and "image_url" not in part:
+        raise not_supported("file_id", part.path("file_id"), "It stores nothing: send a data URL as image_url.")
+    return ImagePart(part.need("image_url", str), part.name)
 
 
 def _parts(parts: Iterable[Fields]) -> str:
@@ -89,7 +103,7 @@ def _parts(parts: Iterable[Fields]) -> str:
     for part in parts:
         kind = part.take("type")
         if kind not in ("input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal"):
-            raise unsupported_type(part, kind, "The model reads only text.")
+            raise unsupported_type(part, kind, "A model reads only text, and the input_image parts of users and tools.")
         texts.append(part.need("refusal" if kind == "refusal" else "text", str))
     return "\n".join(texts)
 

@@ -61,9 +61,9 @@ def read(fields: Fields, model: Model) -> "ResponseAnswer":
         settings = compact(repeated | _FIXED)
     except ValueError:
         raise BadValue("The request holds a NaN or an infinity, which JSON does not have.") from None
-    chat = read_chat(model.codec, **conversation, context=model.context)
+    chat = read_chat(model.codec, **conversation, context=model.context, images=model.images)
     request = generation.request(chat.prompt, "input", max_tokens)._replace(grammar=chat.grammar)
-    return ResponseAnswer(generation.call([request]), chat, settings, namespaced)
+    return ResponseAnswer(generation.call([request], chat.images), chat, settings, namespaced)
 
 
 def count_tokens(fields: Fields, model: Model) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from qrun._server.calls import MOST_SEQUENCES, Model
 from qrun._server.errors import ApiError
 from qrun._server.link import EngineLink
 from qrun._server.page import chat_page
+from qrun._server.pictures import Pictures
 from qrun._server.running import Record, run
 
 LONGEST_QUEUE = MOST_SEQUENCES  # sequences that may wait beyond those that can run
@@ -46,7 +47,8 @@ class Routes:
         self._access = access
         self._most_sequences = running + LONGEST_QUEUE
         self._created = int(time.time())
-        self._bodies = Bodies(model)
+        self._bodies = Bodies(model, access.media_hosts)
+        self._pictures = Pictures(model.images) if model.images else None
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         record, headers = Record(time.monotonic()), self._access.cors_headers(request)
@@ -98,6 +100,9 @@ class Routes:
         self._check_room(len(answer.call.requests))
         self.open_calls += 1
         try:
+            if self._pictures and answer.call.images:
+                async with self._pictures.added_to(answer.call):
+                    return await run(self._link, answer, request, headers, record)
             return await run(self._link, answer, request, headers, record)
         finally:
             self.open_calls -= 1
@@ -133,7 +138,8 @@ class Routes:
         name, context, created = self._model.name, self._model.context, self._created
         if _speaks_anthropic(request):
             return messages.describe(self._model, created)
-        return {"id": name, "object": "model", "created": created, "owned_by": "qrun", "max_model_len": context}
+        facts = {"id": name, "object": "model", "created": created, "owned_by": "qrun", "max_model_len": context}
+        return facts | ({"max_image_tokens": images.most_tokens} if (images := self._model.images) else {})
 
     def _check_health(self) -> None:
         if self._link.lost:

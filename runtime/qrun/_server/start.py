@@ -3,6 +3,7 @@
 import errno
 import signal
 import socket
+import warnings
 
 from qrun._artifact import Artifact
 from qrun._errors import RunError
@@ -29,6 +30,7 @@ def serve(
     served_name: str | None,
     api_key: str | None,
     origins: frozenset[str],
+    media_hosts: frozenset[str] = frozenset(),
 ) -> None:
     # Until the event loop takes them. An exception from a signal is lost if it lands in a fork or import hook.
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -40,10 +42,11 @@ def serve(
         from qrun._server.lifetime import Identity, serve_until_stopped
         from qrun._text.codec import Codec
 
+        warnings.filterwarnings("ignore", module="PIL")  # they are about a client's file
         codec = Codec(artifact)
         codec.preload()
         identity = Identity(
-            served_name or artifact.name, name_required=bool(served_name), access=Access(api_key, origins)
+            served_name or artifact.name, name_required=bool(served_name), access=Access(api_key, origins, media_hosts)
         )
         asyncio.run(serve_until_stopped(listener, worker, codec, identity))
     finally:

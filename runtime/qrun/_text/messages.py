@@ -77,14 +77,14 @@ def _call(call: object, name: str) -> dict[str, Any]:
 def _content(content: object, name: str) -> Content:
     if isinstance(content, str):
         return content
+    if isinstance(content, list) and any(isinstance(part, ImagePart) for part in content):
+        return content  # another API's reader has checked it
     if not isinstance(content, list | tuple):
         raise BadValue(f"{name} must be a string or a list of parts.", name)
     return content_of(_part(part, name, index) for index, part in enumerate(content))
 
 
 def _part(part: Any, name: str, index: int) -> str | ImagePart:
-    if isinstance(part, ImagePart):  # from another API's reader
-        return part
     kind = part.get("type", part) if isinstance(part, Mapping) else None
     if kind == "image_url":
         url = part.get(kind)
