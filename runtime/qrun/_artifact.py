@@ -11,6 +11,7 @@ from typing import Any, TypedDict
 from qrun._errors import RunError
 from qrun._plan import Plan
 from qrun._split import Split
+from qrun._variants import PLAIN, Variant, arguments, without_draft
 from qrun._version import VERSION
 from qrun._vision.settings import VisionSettings
 
@@ -121,19 +122,25 @@ class Artifact:
     def vision_settings(self) -> VisionSettings | None:
         return VisionSettings(**json.loads(self.read(VISION_SETTINGS))) if VISION_SETTINGS in self._files else None
 
-    def plan(self, target: str, rank: int = 0) -> Plan:
+    def plan(self, target: str, rank: int = 0, variant: Variant = PLAIN) -> Plan:
         if target not in self.targets:
             built = " and ".join(self.targets)
             raise RunError(f"{self.path} was compiled for {built}. Compile the model again with --target {target}.")
-        return Plan.from_json(self.read(plan_file(target, self.split.suffix(rank))).decode())
+        if (file := plan_file(target, self.split.suffix(rank) + FP8 * variant.fp8)) not in self._files:
+            raise RunError(
+                f"{self.path} has no kernels for an FP8 cache on {target}. Compile the model again with this version "
+                "of qcompile, or leave out --kv-cache-dtype."
+            )
+        plan = Plan.from_json(self.read(file).decode())
+        return plan if variant.draft else without_draft(plan)
 
-    def image(self, target: str, rank: int = 0) -> Image:
-        plan, weights = self.plan(target, rank), self._weights[target, rank]
-        data_start, tensors = self._read_header(weights)
-        launches = (launch for program in plan.programs.values() for launch in program)
-        for argument in (argument for launch in launches for argument in launch.arguments):
-            if argument.kind == "weight" and argument.name not in tensors:
-                raise self._damaged(weights, f"lacks tensor {argument.name}")
+    def image(self, target: str, rank: int = 0, variant: Variant = PLAIN) -> Image:
+        plan, weights = self.plan(target, rank, variant), self._weights[target, rank]
+        data_start, stored = self._read_header(weights)
+        used = {argument.name for argument in arguments(plan) if argument.kind == "weight"}
+        if missing := used - stored.keys():
+            raise self._damaged(weights, f"lacks tensor {min(missing)}")
+        tensors = {name: span for name, span in stored.items() if name in used}  # a draft's come last, and may stay out
         return Image(plan, self.path / kernel_file(target, ""), self.path / weights, data_start, tensors)
 
     def _read_manifest(self) -> dict[str, Any]:

@@ -27,6 +27,8 @@ class Shape(NamedTuple):
 
 
 def measure(artifact: Artifact, options: Options, shape: Shape, temperature: float, started: float) -> dict[str, Any]:
+    if options.speculate != "off":
+        raise RunError("--bench has random prompts, on which guesses say nothing. Leave out --speculate.")
     runner, _ = start(artifact, replace(options, prefix_caching=False))  # every run has the same prompts
     ready = time.perf_counter()
     try:
@@ -42,11 +44,9 @@ def measure(artifact: Artifact, options: Options, shape: Shape, temperature: flo
     prefill_seconds, step_seconds = (statistics.median(times) for times in zip(*runs, strict=True))
     target = artifact.report()["targets"][runner.target]
     length = context + max_tokens // 2
-    own_bytes = (
-        target["cache_bytes_per_token"] * length
-        + target.get("window_bytes_per_token", 0) * min(length, target.get("window", 0))
-        + target.get("state_bytes", 0)
-    )
+    cache_bytes = target["cache_bytes_per_token"] * length
+    cache_bytes += target.get("window_bytes_per_token", 0) * min(length, target.get("window", 0))
+    own_bytes = cache_bytes // (1 if options.kv_cache_dtype == "auto" else 2) + target.get("state_bytes", 0)
     step_bytes = target["weight_bytes_per_token"] + shape.sequences * own_bytes
     return {
         "model": artifact.name,

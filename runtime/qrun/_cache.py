@@ -111,6 +111,12 @@ class Cache:
             and (not self.seats or self.seats.grow(lease.seat, 1))
         )
 
+    def trim(self, lease: Lease, stop: int) -> None:
+        """Free the pages from position `stop` on."""
+        self.kv.shrink(lease.table, stop)
+        if self.window:
+            self.window.shrink(lease.window_table, stop - lease.behind * self.window.page_tokens)
+
     def release(self, lease: Lease) -> None:
         self.kv.release(lease.table)
         if self.window:

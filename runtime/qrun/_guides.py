@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import deque
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -32,6 +33,17 @@ class Guide:
         if not ends and not last:
             self.mask = self._matcher.mask(may_end=self._owed <= 0)
         return ends
+
+    def after(self, token: int) -> Guide | None:
+        """A copy that has taken the token, unless the grammar forbids it or does not go on after it."""
+        if not self.mask[token >> 5] >> (token & 31) & 1:
+            return None
+        twin = copy.copy(self)
+        twin._matcher = self._matcher.copy()
+        try:
+            return None if twin.advance(token, last=False) else twin
+        except BadValue:
+            return None
 
 
 class GuideMaker:

@@ -46,7 +46,7 @@ class Notes(NamedTuple):
     """About some events, by their sequences' keys."""
 
     prefills: dict[int, Prefill]  # with a sequence's first event
-    logprobs: dict[int, Logprobs]
+    logprobs: dict[int, list[Logprobs]]  # one for each event
     failures: dict[int, str]  # why a grammar could not go on; such a sequence has ended, with no event
 
 
@@ -57,6 +57,16 @@ class Slots(NamedTuple):
     free: int
 
 
+class Guesses(NamedTuple):
+    trials: int = 0  # times that a sequence brought guesses to a step
+    made: int = 0
+    accepted: tuple[int, ...] = ()  # by their place in a trial
+
+    def after(self, made: int, accepted: int) -> "Guesses":
+        counts = (*self.accepted, *[0] * (made - len(self.accepted)))
+        return Guesses(self.trials + 1, self.made + made, tuple(n + (at < accepted) for at, n in enumerate(counts)))
+
+
 class Stats(NamedTuple):
     running: int
     waiting: int
@@ -65,3 +75,4 @@ class Stats(NamedTuple):
     prefix_hits: int
     usage: float  # the share that is held of the fullest pool
     pools: dict[str, Slots]  # "kv", and "window" and "seats" if the model has them
+    guesses: Guesses = Guesses()

@@ -61,9 +61,9 @@ def divide_memory(plan: Plan, limits: Limits, room: int) -> Shares:
         if seats * seat > room:
             return Shares(0, 0, 0)
         crowd = min(crowd, seats)
-        if limits.prefix_caching:
+        if limits.prefix_caching or limits.guesses:
             beside_crowd = crowd + (room - crowd * typical) // seat
-            wanted = limits.sequences + _SNAPSHOTS * (limits.sequences + 1)
+            wanted = limits.sequences + limits.guesses + _SNAPSHOTS * (limits.sequences + 1) * limits.prefix_caching
             seats = max(seats, min(wanted, int(room * _SEAT_SHARE) // seat, beside_longest, beside_crowd))
         room -= seats * seat
     useful = _pools(plan, limits, min(seats, limits.sequences) or limits.sequences, limits.context)

@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 # sequences' tokens, and runs of up to `Plan.tile_tokens` from the long ones. Recurrent layers have a span for each
 # sequence, and the long ones' chunks. "adjusted" and "scored" are "outputs" if the step's Choices ask for that, or 0.
 # "processors" are the GPU's, for kernels that give each a series of jobs. "spliced" counts the tokens that stand for
-# images, and "forks" is "tokens" if the step has any, or 0. VISION has only "patches", "image_tokens" and "processors".
+# images, and "forks" is "tokens" if the step has any, or 0. In a step with guesses, "pairs" are the short
+# sequences' tokens, two neighbours at a time. VISION has only "patches", "image_tokens" and "processors".
 Count = Literal[
     "tokens",
     "outputs",
@@ -22,6 +23,7 @@ Count = Literal[
     "processors",
     "spliced",
     "forks",
+    "pairs",
     "patches",
     "image_tokens",
 ]

@@ -59,6 +59,11 @@ class PagePool:
                 self._released.append(page)
         del table[:count]
 
+    def shrink(self, table: PageTable, tokens: int) -> None:
+        """Take back the pages that so many tokens do not need."""
+        self.release(table[self.pages_for(tokens) :])
+        del table[self.pages_for(tokens) :]
+
     def share(self, table: PageTable, keys: Iterable[bytes]) -> None:
         """Append the proven pages with these keys."""
         for page in map(self.proven.__getitem__, keys):

@@ -1,9 +1,9 @@
 """The prefix cache: let a sequence start from pages and state that another one left.
 
-The unit is a full page, whose key is a SHA-256 chain over the salt, the rope and every token up to its end. To start
-after some page, a sequence needs all "kv" pages up to it, the window's pages before that point, and a snapshot of
-the recurrent state there. What a step writes is only a draft until its sequence has had finite logits: one NaN can
-spread to the earlier tokens of its chunk, whose pages an innocent request might share.
+The unit is a full page, whose key is a SHA-256 chain over the salt, the rope and every token and image up to its end.
+To start after some page, a sequence needs all "kv" pages up to it, the window's pages before that point, and a
+snapshot of the recurrent state there. What a step writes is only a draft until its sequence has had finite logits: one
+NaN can spread to the earlier tokens of its chunk, whose pages an innocent request might share.
 """
 
 from array import array
@@ -13,6 +13,7 @@ from itertools import takewhile
 from qrun._cache import Cache, Lease
 from qrun._pages import empty_table
 from qrun._pool import PagePool
+from qrun._vision.layout import Layout
 
 _REWRITTEN = 8  # a template may render so many of a prompt's last tokens differently in the next turn, such as <think>
 
@@ -20,11 +21,12 @@ _REWRITTEN = 8  # a template may render so many of a prompt's last tokens differ
 class Trail:
     """One sequence as the prefix cache sees it. Places are counted in pages."""
 
-    def __init__(self, tokens: list[int], lease: Lease, salt: str) -> None:
+    def __init__(self, tokens: list[int], lease: Lease, salt: str, layout: Layout | None) -> None:
         self.tokens = tokens  # the sequence's own list, which grows
         self.prompt_length = len(tokens)
         self.lease = lease
         self.salt = salt
+        self.layout = layout
         self.long_rope = False
         self.keys: list[bytes] = []
         self.start = 0  # how many pages it found
@@ -46,7 +48,7 @@ class Prefixes:
         if (long_rope := 0 < self._cache.long_rope < len(trail.tokens)) != trail.long_rope:
             trail.long_rope, trail.keys = long_rope, []
         keys = self._keys(trail, len(trail.tokens) // self._size)[: most_tokens // self._size]
-        count = self._last_start(keys, len(list(takewhile(self._cache.kv.proven.__contains__, keys))))
+        count = self._last_start(trail, len(list(takewhile(self._cache.kv.proven.__contains__, keys))))
         for other in self._unproven:
             for place in other.marks if self._cache.seats else (count + 1,):
                 new = max(count, other.start) < place <= min(len(keys), len(other.keys))
@@ -144,11 +146,12 @@ class Prefixes:
         if cache.seats:
             cache.seats.rank([trail.snapshot, *self._mark_keys(trail)], keep=True)
 
-    def _last_start(self, keys: list[bytes], count: int) -> int:
-        """The last place up to `count` that has its window and state."""
-        window, seats = self._cache.window, self._cache.seats
+    def _last_start(self, trail: Trail, count: int) -> int:
+        """The last place up to `count` that has its window and state, and where a step may begin."""
+        window, seats, keys, layout = self._cache.window, self._cache.seats, trail.keys, trail.layout
         while count:
-            if seats and keys[count - 1] not in seats.proven:
+            inside = layout and layout.before(count * self._size) < count * self._size
+            if inside or (seats and keys[count - 1] not in seats.proven):
                 count -= 1
                 continue
             seen = reversed(range(self._window_start(count), count))
@@ -194,5 +197,11 @@ class Prefixes:
             key = keys[-1] if keys else sha256((b"L" if trail.long_rope else b"S") + salt).digest()
             data = array("i", trail.tokens[len(keys) * size : count * size]).tobytes()
             for at in range(0, len(data), 4 * size):
-                keys.append(key := sha256(b"P" + key + data[at : at + 4 * size]).digest())
+                images = _images_from(trail.layout, len(keys) * size, size) if trail.layout else b""
+                keys.append(key := sha256(b"P" + key + data[at : at + 4 * size] + images).digest())
         return keys
+
+
+def _images_from(layout: Layout, start: int, size: int) -> bytes:
+    """All images have the same tokens, so a page's key also covers the content of those that begin in it."""
+    return b"".join(each.start.to_bytes(4) + each.digest for each in layout.pictures if 0 <= each.start - start < size)

@@ -14,7 +14,13 @@ from qrun._options import ordered, whole_number
 from qrun._plan import Plan
 from qrun._request import ContextExceeded, Event, token_ids
 from qrun._scheduler import Scheduler
+from qrun._speculation.budget import Costs
+from qrun._speculation.head import Head
+from qrun._speculation.lookup import Lookup
+from qrun._speculation.speculator import Speculator
 from qrun._step import Device, Limits
+from qrun._vision.layout import Images, Layout, lay_out
+from qrun._vision.settings import Picture, VisionSettings
 
 Logits = NDArray[np.float32]
 Chunking = int | Sequence[int] | None
@@ -22,7 +28,9 @@ Piece = tuple[int, int, int]  # a sequence's index, and the start and stop of so
 
 
 class Runner:
-    def __init__(self, device: Device, plan: Plan, limits: Limits) -> None:
+    def __init__(
+        self, device: Device, plan: Plan, limits: Limits, vision: VisionSettings | None = None, speculate: str = "off"
+    ) -> None:
         self.device = device
         if plan.state_bytes and device.seats < limits.sequences:
             limits = replace(limits, sequences=device.seats)
@@ -32,21 +40,30 @@ class Runner:
         self.cache = Cache(device, plan)
         self.capacity = self.cache.reach()  # of one sequence
         self.context = min(limits.context, self.capacity)
-        self.scheduler = Scheduler(self.cache, limits, plan.vocabulary)
+        self._images = Images(vision, device.embed) if vision else None
+        self.scheduler = Scheduler(self.cache, limits, plan.vocabulary, self._images)
+        self.speculator: Speculator | None = None
+        if speculate == "ngram":
+            self.speculator = Lookup(self.scheduler, device, limits, Costs.of(plan))
+        elif speculate == "mtp":
+            self.speculator = Head(self.scheduler, device, limits, Costs.of(plan), self.cache)
         self._piece_tokens = min(limits.tokens, limits.outputs)  # in a step of `logits`
         self._broken = False
 
     def advance(self) -> list[Event]:
         """Run a step, and return the events of at most one.
 
-        A device that overlaps is given the next step before its last is waited for. With a grammar it gets it just
-        after, and so is at work while the caller handles the events.
+        A device that overlaps is given the next step before its last is waited for. With a grammar or guesses it
+        gets it just after, and so is at work while the caller handles the events.
         """
-        scheduler = self.scheduler
+        scheduler, speculator = self.scheduler, self.speculator
         self._begin()
-        events = self._complete() if scheduler.needs_tokens else []
+        waits = scheduler.needs_tokens or (speculator and scheduler.in_flight and speculator.waits())
+        events = self._complete() if waits else []
+        if speculator and not scheduler.in_flight:
+            speculator.propose()
         if step := scheduler.schedule():
-            self.device.submit(step)
+            (speculator or self.device).submit(step)
         if scheduler.in_flight > (1 if step and self.device.overlaps else 0):
             events = self._complete()
         self._broken = False
@@ -54,7 +71,10 @@ class Runner:
 
     def _complete(self) -> list[Event]:
         tokens = self.device.collect().tolist()
-        return self.scheduler.complete(tokens, self.device.logprobs())
+        events = self.scheduler.complete(tokens, self.device.logprobs())
+        if self.speculator:
+            self.speculator.completed()
+        return events
 
     def drop_all(self) -> None:
         """Cancel every sequence, and wait for the steps in flight."""
@@ -73,7 +93,11 @@ class Runner:
         return self.logits_batch([tokens], step)[0]
 
     def logits_batch(
-        self, batch: Sequence[Sequence[int]], step: Chunking = None, between_steps: Callable[[], None] = lambda: None
+        self,
+        batch: Sequence[Sequence[int]],
+        step: Chunking = None,
+        between_steps: Callable[[], None] = lambda: None,
+        pictures: Sequence[Sequence[Picture]] = (),
     ) -> list[Logits]:
         """The scheduler must be idle. This may evict from the prefix cache, but neither reads nor adds to it."""
         batch = ordered("batch", batch, "a list of lists of token ids")
@@ -84,11 +108,13 @@ class Runner:
                 "Shorten it."
             )
         results = [np.empty((len(tokens), self.vocabulary), np.float32) for tokens in sequences]
+        shown = zip(sequences, pictures or [()] * len(sequences), strict=True)
+        layouts = [lay_out(each, len(tokens), self._images) for tokens, each in shown]
         for group in self._groups(sequences):
             leases = {index: Lease() for index in group}
             try:
-                for pieces in self._steps({index: len(sequences[index]) for index in group}, step):
-                    self._fill(results, pieces, sequences, leases)
+                for pieces in self._steps({index: len(sequences[index]) for index in group}, layouts, step):
+                    self._fill(results, pieces, sequences, leases, layouts)
                     between_steps()
             finally:
                 for lease in leases.values():
@@ -106,7 +132,7 @@ class Runner:
             group.append(index)
         yield group
 
-    def _steps(self, lengths: dict[int, int], step: Chunking) -> Iterator[list[Piece]]:
+    def _steps(self, lengths: dict[int, int], layouts: list[Layout | None], step: Chunking) -> Iterator[list[Piece]]:
         """Each round takes the next chunk of every sequence, in one step unless the limits split it."""
         done, longest = 0, max(lengths.values(), default=0)
         most = min(self._piece_tokens, self.cache.longest_chunk(longest)) if len(lengths) == 1 else self._piece_tokens
@@ -116,21 +142,30 @@ class Runner:
             pieces: list[Piece] = []
             room = most
             for index, length in lengths.items():
-                start, end = done, min(done + size, length)
+                start, end, layout = done, min(done + size, length), layouts[index]
+                if layout:  # a chunk grows to hold an image whole
+                    start, end = layout.after(start), layout.after(end)
                 while start < end:
                     stop = min(end, start + room)
-                    pieces.append((index, start, stop))
+                    if (stop := layout.before(stop) if layout else stop) > start:
+                        pieces.append((index, start, stop))
                     room -= stop - start
-                    start = stop
-                    if not room:
+                    if not room or stop < end:
+                        assert pieces, "a step has room for an image"
                         yield pieces
                         pieces, room = [], most
+                    start = stop
             if pieces:
                 yield pieces
             done += size
 
     def _fill(
-        self, results: list[Logits], pieces: list[Piece], sequences: list[list[int]], leases: dict[int, Lease]
+        self,
+        results: list[Logits],
+        pieces: list[Piece],
+        sequences: list[list[int]],
+        leases: dict[int, Lease],
+        layouts: list[Layout | None],
     ) -> None:
         cache, batch = self.cache, Batch(self.cache)
         for index, start, stop in pieces:
@@ -138,8 +173,7 @@ class Runner:
             if not cache.take(lease, stop):
                 raise RunError("The cache is in use by unfinished requests.")
             batch.add_tokens(sequences[index][start:stop], start, lease.table)
-            if not cache.plain:
-                batch.add_extras(lease, start, stop, len(sequences[index]))
+            batch.describe(lease, layouts[index], start, stop, len(sequences[index]))
         batch.output_all()
         self._begin()
         self.device.submit(batch.step())

@@ -3,6 +3,7 @@
 The device counts a sequence's tokens itself, so a step costs the host the same at any length.
 """
 
+import copy
 import math
 from collections import OrderedDict
 
@@ -22,7 +23,7 @@ class Tallies:
 
     def __init__(self, limits: Limits, vocabulary: int) -> None:
         self.vocabulary = vocabulary
-        self._count = min(limits.sequences, limits.outputs)  # enough for any one step
+        self._count = min(limits.sequences + limits.guesses, limits.outputs)  # enough for any one step
         self._rows: OrderedDict[object, int] = OrderedDict()
         self._released: list[int] = []
 
@@ -73,9 +74,21 @@ class Sampler:
         self._may_stop_at = self._prompt_length + request.min_tokens if self.stop_ids else 0
         self._tallies, self._key = tallies, object()  # a row must not keep its owner alive
         self._counted = 0  # how many of the sequence's tokens its row holds
+        self._twins: list[Sampler] = []
 
     def release(self) -> None:
-        self._tallies.release(self._key)
+        for each in (self, *self._twins):
+            self._tallies.release(each._key)
+
+    def after_guess(self, index: int) -> "Sampler":
+        """The sampler for the row of that guess. Penalties must count the guesses, and so need a tally of their own."""
+        if not self.flags & PENALIZED:
+            return self
+        if index == len(self._twins):
+            self._twins.append(copy.copy(self))
+            self._twins[index]._key, self._twins[index]._twins = object(), []
+        self._twins[index]._counted = 0
+        return self._twins[index]
 
     def choose(self, choices: Choices, tokens: list[int], length: int, last: int, mask: Words | None) -> None:
         """Add the record for the token that follows `length` others. `last` is the last of those, as in Step.tokens."""

@@ -1,39 +1,35 @@
-"""Continuous batching: decide what each step holds. Nothing here calls a device."""
+"""Continuous batching: decide what each step holds. The only call to a device is for an image's embeddings."""
 
 import time
 from collections import deque
 
 from qrun._batch import Batch
 from qrun._cache import Cache
+from qrun._flight import Flight
 from qrun._guides import Guide
-from qrun._notes import NO_TOKEN, Notes, Prefill, Slots, Stats
+from qrun._notes import NO_TOKEN, Guesses, Notes, Prefill, Slots, Stats
 from qrun._options import BadValue
 from qrun._prefixes import Prefixes
 from qrun._request import Event, Finish, Logprobs, Request
 from qrun._sampler import Tallies
-from qrun._sequence import Sequence, draw_seed
+from qrun._sequence import Sequence
+from qrun._speculation.trial import Trial, room
 from qrun._step import NOT_FINITE, Limits, Step
+from qrun._vision.layout import Images, lay_out
 
 _MOST_PASSED = 32  # requests that wait for another's prefill, and that later ones may pass in one step
-
-
-class _Flight:
-    """A step that has not completed."""
-
-    def __init__(self) -> None:
-        self.rows: list[Sequence | None] = []  # whom each output samples for; None scores a token of a prompt
-        self.scoring: list[tuple[Sequence, slice]] = []
-        self.guided = False
 
 
 class Scheduler:
     """First come, first served. `schedule` may run one step ahead of `complete`, unless `needs_tokens`."""
 
-    def __init__(self, cache: Cache, limits: Limits, vocabulary: int) -> None:
+    def __init__(self, cache: Cache, limits: Limits, vocabulary: int, images: Images | None = None) -> None:
         self.preemptions = 0
         self.notes = Notes({}, {}, {})
         self._cache = cache
         self._limits = limits
+        self._images = images
+        self._guesses = Guesses()
         self._most_running = min(limits.sequences, limits.tokens, limits.outputs)
         self._tallies = Tallies(limits, vocabulary)
         alike = not cache.window or cache.window.page_tokens == cache.kv.page_tokens
@@ -43,7 +39,7 @@ class Scheduler:
         self._waiting: deque[Sequence] = deque()
         self._paused: set[Sequence] = set()
         self._running: list[Sequence] = []  # oldest first
-        self._flights: deque[_Flight] = deque()
+        self._flights: deque[Flight] = deque()
 
     @property
     def in_flight(self) -> int:
@@ -51,8 +47,12 @@ class Scheduler:
 
     @property
     def needs_tokens(self) -> bool:
-        """Whether the step in flight must complete before the next is scheduled, since a grammar's mask follows it."""
-        return bool(self._flights) and self._flights[-1].guided
+        """Whether the step in flight must complete before the next is scheduled."""
+        return bool(self._flights) and self._flights[-1].decisive
+
+    @property
+    def latest(self) -> Flight:
+        return self._flights[-1]
 
     @property
     def busy(self) -> bool:
@@ -68,7 +68,8 @@ class Scheduler:
 
     def stats(self) -> Stats:
         pools = {name: Slots(pool.pages, pool.free) for name, pool in self._cache.pools.items()}
-        return Stats(self.running, self.waiting, self.preemptions, self._queries, self._hits, self._cache.usage, pools)
+        counts = self.running, self.waiting, self.preemptions, self._queries, self._hits
+        return Stats(*counts, self._cache.usage, pools, self._guesses)
 
     def take_notes(self) -> Notes | None:
         """About the events since the last call."""
@@ -82,7 +83,8 @@ class Scheduler:
             raise ValueError("a request needs a prompt, a count of tokens and a key of its own")
         if request.grammar is not None and request.max_tokens and not guide:
             raise ValueError("a request with a grammar needs a guide")
-        sequence = Sequence(key, request, self._tallies.sampler(request), guide, arrived or time.monotonic())
+        layout = lay_out(request.pictures, len(request.prompt), self._images)
+        sequence = Sequence(key, request, self._tallies.sampler(request), guide, layout, arrived or time.monotonic())
         if sequence.final_length - 1 > self._cache.reach():
             raise ValueError("a request that is larger than the cache would wait for ever")
         self._sequences[key] = sequence
@@ -107,21 +109,36 @@ class Scheduler:
             self._paused.remove(sequence)
             self._waiting.appendleft(sequence)
 
+    def decoding(self) -> list[Sequence]:
+        """The running sequences, unless one of them is still in prefill."""
+        return [] if any(each.cached < each.prefill_end for each in self._running) else self._running
+
+    def open_trials(self, wanted: dict[Sequence, int]) -> dict[Sequence, int]:
+        """Start a Trial for each, of as many guesses as take nothing that others need. No step may be in flight."""
+        cache, counts = self._cache, {}
+        for sequence, most in wanted.items():
+            spare = len(self._running) - 1, bool(self._waiting)
+            if count := min(most, room(cache, sequence, *spare, snapshots=bool(cache.seats and self._prefixes))):
+                sequence.trial, counts[sequence] = Trial(cache, sequence, count), count
+        return counts
+
     def schedule(self) -> Step | None:
         """The next step, or None if nothing can run before a step completes or a request comes."""
         cache, running, prefixes = self._cache, self._running, self._prefixes
         page_tokens, window, plain = cache.kv.page_tokens, cache.window, cache.plain
         snapshots = prefixes if cache.seats else None
-        batch, flight, passed = Batch(cache), _Flight(), list[Sequence]()
+        batch, flight, passed = Batch(cache), Flight(), list[Sequence]()
         rows, preemptions, budget, index = flight.rows, self.preemptions, self._limits.tokens, 0
         # After a preemption there is no room to admit into.
         while index < len(running) or (budget and preemptions == self.preemptions and self._admit(len(rows), passed)):
             sequence = running[index]
             index += 1
-            lease, start, stop = sequence.lease, sequence.cached, sequence.length
+            lease, start, stop, trial = sequence.lease, sequence.cached, sequence.length, sequence.trial
             if prefill := start < sequence.prefill_end:
                 later = len(running) - index  # each is left a token and an output
                 stop = self._chunk_end(sequence, budget - later, self._limits.outputs - len(rows) - later)
+                if stop == start:  # an image that must come whole waits for room
+                    continue
             if stop > len(lease.table) * page_tokens or (window and stop > window.end(lease)):
                 stop = self._make_room(sequence, stop)
                 if stop == start:
@@ -130,25 +147,35 @@ class Scheduler:
                 self._add_chunk(batch, flight, sequence, stop)
             else:
                 token = sequence.tokens[start] if start < len(sequence.tokens) else -1 - sequence.output
-                batch.add_token(token, start, lease.table)
+                if trial:
+                    batch.add_tokens([token, *trial.tokens], start, lease.table)
+                else:
+                    batch.add_token(token, start, lease.table)
                 if snapshots and not start % page_tokens:
                     snapshots.snapshot_reply(sequence.trail, start)
                     sequence.fresh = True
-            if not plain:
-                batch.add_extras(lease, start, stop, sequence.length)
+            guessed = len(trial.tokens) if trial else 0
+            if not plain or sequence.layout:
+                batch.describe(lease, sequence.layout, start, stop + guessed, sequence.length)
             sequence.cached = stop
-            budget -= stop - start
+            budget -= stop + guessed - start
             if stop < sequence.length:
+                flight.onward[len(batch) - 1] = sequence.tokens[stop]
                 continue
-            seed = draw_seed(sequence.seed, stop) if sequence.temperature else 0
+            seed = sequence.seed_at(stop)
             if sampler := sequence.sampler:
-                batch.sample_with(sampler, seed, sequence.tokens, sequence.guide.mask if sequence.guide else None)
-                flight.guided |= sequence.guide is not None
+                guide = sequence.guide
+                batch.sample_with(sampler, seed, sequence.tokens, guide.mask if guide else None, guessed)
+                flight.decisive |= guide is not None
             else:
-                batch.sample_last(sequence.temperature, sequence.top_p, sequence.top_k, seed)
+                batch.sample_last(sequence.temperature, sequence.top_p, sequence.top_k, seed, guessed)
             sequence.output = len(rows)
             sequence.length += 1
             rows.append(sequence)
+            if trial:
+                trial.add_outputs(batch, sequence)
+                rows += [None] * guessed
+                flight.decisive = True
         self._waiting.extendleft(reversed(passed))
         if not batch:
             return None
@@ -166,41 +193,73 @@ class Scheduler:
         for row, (sequence, token) in enumerate(zip(flight.rows, tokens, strict=True)):
             if not sequence:
                 continue
-            if sequence.fresh:
-                self._settle(sequence, token != NOT_FINITE)
-            if sequence.ended:  # cancelled, or it stopped after this step was scheduled
-                continue
-            if token == NOT_FINITE:
-                events.append(self._condemn(sequence))
-                continue
-            sequence.tokens.append(token)
-            finish: Finish | None = "length" if len(sequence.tokens) == sequence.final_length else None
-            if finish and not sequence.request.max_tokens:
-                token = NO_TOKEN
-            elif token in sequence.stop_ids:
-                finish = "stop"
-            elif sequence.guide:
-                try:
-                    finish = "stop" if sequence.guide.advance(token, last=bool(finish)) else finish
-                except BadValue as error:
-                    self.notes.failures[sequence.key] = str(error)
-                    self._end(sequence)
-                    continue
-            if logprobs and token != NO_TOKEN and (scores := logprobs[row]):
-                self.notes.logprobs[sequence.key] = scores
-            if finish:
-                self._end(sequence)
-            events.append((sequence.key, token, finish))
+            if trial := sequence.trial:
+                own = slice(row, row + 1 + len(trial.tokens))
+                self._judge(sequence, trial, tokens[own], logprobs[own], events)
+            else:
+                self._take(sequence, token, logprobs[row] if logprobs else None, events)
         return events
+
+    def _take(
+        self, sequence: Sequence, token: int, scores: Logprobs | None, events: list[Event], guide: Guide | None = None
+    ) -> None:
+        """`guide` is the sequence's own after this token, if that is known."""
+        if sequence.fresh:
+            self._settle(sequence, token != NOT_FINITE)
+        if sequence.ended:  # cancelled, or it stopped after this step was scheduled
+            return
+        if token == NOT_FINITE:
+            events.append(self._condemn(sequence))
+            return
+        sequence.tokens.append(token)
+        finish: Finish | None = "length" if len(sequence.tokens) == sequence.final_length else None
+        if finish and not sequence.request.max_tokens:
+            token = NO_TOKEN
+        elif token in sequence.stop_ids:
+            finish = "stop"
+        elif guide:
+            sequence.guide = guide
+        elif sequence.guide:
+            try:
+                finish = "stop" if sequence.guide.advance(token, last=bool(finish)) else finish
+            except BadValue as error:
+                self.notes.failures[sequence.key] = str(error)
+                self._end(sequence)
+                return
+        if scores and token != NO_TOKEN:
+            self.notes.logprobs.setdefault(sequence.key, []).append(scores)
+        if finish:
+            self._end(sequence)
+        events.append((sequence.key, token, finish))
+
+    def _judge(
+        self, sequence: Sequence, trial: Trial, tokens: list[int], logprobs: list[Logprobs | None], events: list[Event]
+    ) -> None:
+        if NOT_FINITE in tokens:  # a wrong guess may be to blame, and its NaN may have spread to the rows before it
+            self._settle(sequence, finite=False)
+            sequence.wary, sequence.length = True, sequence.length - 1
+            self._restart(sequence)
+            return
+        accepted, sequence.trial = trial.judge(tokens), None
+        self._guesses = self._guesses.after(len(trial.tokens), accepted)
+        for index, token in enumerate(tokens[: accepted + 1]):
+            guide = trial.guides[index] if trial.guides and index < accepted else None
+            self._take(sequence, token, logprobs[index] if logprobs else None, events, guide)
+            if sequence.ended:
+                return
+            if index < accepted:
+                sequence.cached, sequence.length = sequence.cached + 1, sequence.length + 1
+        self._slide([sequence])
 
     def _chunk_end(self, sequence: Sequence, tokens: int, outputs: int) -> int:
         start = sequence.cached
         stop = min(sequence.length, start + tokens)
         if sequence.scoring:
             stop = min(stop, max(start, sequence.scored) + outputs)
-        return self._prefixes.cut(sequence.trail, start, stop) if self._prefixes else stop
+        stop = self._prefixes.cut(sequence.trail, start, stop) if self._prefixes else stop
+        return sequence.layout.before(stop) if sequence.layout else stop
 
-    def _add_chunk(self, batch: Batch, flight: _Flight, sequence: Sequence, stop: int) -> None:
+    def _add_chunk(self, batch: Batch, flight: Flight, sequence: Sequence, stop: int) -> None:
         start, first = sequence.cached, len(batch)
         batch.add_tokens(sequence.tokens[start:stop], start, sequence.lease.table)
         if self._prefixes:
@@ -211,17 +270,10 @@ class Scheduler:
             flight.rows += [None] * len(following)
             sequence.scored += len(following)
 
-    def _after(self, flight: _Flight) -> None:
-        """Free what no later step needs. All that is running has a part in this one."""
-        prefixes, long_rope = self._prefixes, self._cache.long_rope
-        if window := self._cache.window:
-            for each in self._running:
-                if each.cached + 1 - window.window < (each.lease.behind + 1) * window.page_tokens:
-                    continue
-                if prefixes:
-                    prefixes.slide(each.trail, each.cached)
-                else:
-                    window.slide(each.lease, each.cached)
+    def _after(self, flight: Flight) -> None:
+        """Free what no later step needs."""
+        long_rope = self._cache.long_rope
+        self._slide(self._running)
         for sequence in reversed(flight.rows):
             if not sequence:
                 continue
@@ -230,6 +282,16 @@ class Scheduler:
             elif sequence.cached == long_rope:  # all that it has cached was turned by the short rope
                 self._restart(sequence)
         self._flights.append(flight)
+
+    def _slide(self, sequences: list[Sequence]) -> None:
+        if window := self._cache.window:
+            for each in sequences:
+                if each.cached + 1 - window.window < (each.lease.behind + 1) * window.page_tokens:
+                    continue
+                if self._prefixes:
+                    self._prefixes.slide(each.trail, each.cached)
+                else:
+                    window.slide(each.lease, each.cached)
 
     def _keep_scores(self, sequence: Sequence, logprobs: list[Logprobs | None]) -> list[Event]:
         if not sequence.ended and sequence.scores is not None:
@@ -304,14 +366,14 @@ class Scheduler:
     def _make_room(self, sequence: Sequence, stop: int) -> int:
         """Get pages for the tokens before `stop`, and return how far the sequence can go.
 
-        A chunk shrinks to the window pages that are free. If not one token fits, the newest sequences give up all
-        they hold, and perhaps this one too. The oldest never does, since any one sequence fits alone.
+        A chunk shrinks to the window pages that are free. If none of it fits, the newest sequences give up all they
+        hold, and perhaps this one too. The oldest never does, since any one sequence fits alone.
         """
         kv, window, start = self._cache.kv, self._cache.window, sequence.cached
         while True:
             if kv.grow(sequence.lease.table, sequence.length):
                 reached = window.extend(sequence.lease, stop) if window else stop
-                if reached > start:
+                if (reached := sequence.layout.before(reached) if sequence.layout else reached) > start:
                     return reached
             victim = self._running[-1]
             self._restart(victim)
@@ -326,6 +388,9 @@ class Scheduler:
 
     def _evict(self, sequence: Sequence) -> None:
         self._running.remove(sequence)
+        if sequence.trial:
+            sequence.trial.drop()
+            sequence.trial = None
         if not self._prefixes:
             self._cache.release(sequence.lease)
         else:

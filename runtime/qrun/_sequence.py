@@ -8,23 +8,32 @@ from qrun._notes import PackedLogprobs
 from qrun._prefixes import Trail
 from qrun._request import Request
 from qrun._sampler import Sampler
+from qrun._speculation.trial import Trial
+from qrun._vision.layout import Layout
 
 
 class Sequence:
     def __init__(
-        self, key: int, request: Request, sampler: Sampler | None, guide: Guide | None, arrived: float
+        self,
+        key: int,
+        request: Request,
+        sampler: Sampler | None,
+        guide: Guide | None,
+        layout: Layout | None,
+        arrived: float,
     ) -> None:
         self.key = key
         self.request = request
         self.sampler = sampler
         self.guide = guide
+        self.layout = layout
         self.tokens = list(request.prompt)  # the prompt, then the reply as far as it is known
         self.length = len(self.tokens)  # also counts tokens that are being sampled
         self.final_length = self.length + max(request.max_tokens, 1)  # with none asked for, one is dropped
         self.cached = 0  # how many tokens have been scheduled into `lease`
         self.prefill_end = 0  # its length when it was last admitted
         self.lease = Lease()
-        self.trail = Trail(self.tokens, self.lease, request.cache_salt)
+        self.trail = Trail(self.tokens, self.lease, request.cache_salt, layout)
         self.output = 0  # its place among the outputs of the last step that sampled for it
         self.stop_ids = request.stop_ids
         self.temperature, self.top_p, self.top_k, seed = request.sampling[:4]
@@ -35,7 +44,12 @@ class Sequence:
         self.started = 0.0  # when it was first admitted
         self.hit = 0  # how many tokens the prefix cache had then
         self.fresh = False  # whether its next token proves something to the prefix cache, or is its first
+        self.trial: Trial | None = None  # its guesses for the next step, or for the one in flight
+        self.wary = False  # whether a step with guesses gave it logits that were not finite
         self.ended = False
+
+    def seed_at(self, position: int) -> int:
+        return draw_seed(self.seed, position) if self.temperature else 0
 
     @property
     def scoring(self) -> bool:

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qrun._choices import Choices
-from qrun._plan import TEXT
+from qrun._errors import RunError
+from qrun._plan import TEXT, Buffer
 from qrun._request import Logprobs
 
 Indices = NDArray[np.int32]
@@ -48,12 +49,11 @@ class Step:
     # Pairs of (from, to). Before the step runs, each recurrent layer's seats are copied so, one pair after another.
     seat_copies: Indices = field(default_factory=_unused)
     choices: Choices | None = None
+    guesses: int = 0  # how many of the tokens are
     # [tokens], or empty: a spare seat that gets the state as it is after this token, or -1. Only short sequences fork.
     forks: Indices = field(default_factory=_unused)
     program: str = TEXT
-    carried_rows: Indices = field(
-        default_factory=_unused
-    )  # [tokens] of a draft: its hidden state's row in the last step
+    carried_rows: Indices = field(default_factory=_unused)  # [tokens] of a draft: which row of the last step it follows
     # These are empty unless some token of the step stands for a part of an image.
     spliced: Floats | None = None  # [such tokens, hidden size]: their embeddings
     splices: Indices = field(default_factory=_unused)  # [tokens]: its row of `spliced`, or -1
@@ -78,6 +78,10 @@ class Limits:
     sharers: int = 1  # ranks that divide the memory between them
     patches: int = 0  # of one image
     image_tokens: int = 0  # likewise
+    guesses: int = 0  # in one step; a device may have a spare seat for each
+
+    def rows(self, buffer: Buffer) -> int:
+        return buffer.row_count(self.tokens, self.outputs, self.patches, self.image_tokens)
 
 
 class Device(Protocol):
@@ -85,7 +89,9 @@ class Device(Protocol):
     pages: int  # in the "kv" group: as many as the limits can use or memory allows, even if less than one context
     window_pages: int
     seats: int  # perhaps fewer than `Limits.sequences`
-    overlaps: bool  # whether `submit` returns early; only then may two steps be in flight, or tokens be negative
+    # Whether `submit` returns early. Only then may two steps of TEXT be in flight, or their tokens be negative.
+    # Each may be followed by a draft's step, which leaves "sampled" alone if it has no outputs.
+    overlaps: bool
 
     def submit(self, step: Step) -> None: ...
 
@@ -98,6 +104,9 @@ class Device(Protocol):
     def logits(self, outputs: int) -> NDArray[np.float32]:
         """A copy of the last step's logits, [outputs, vocabulary], as adjusted. No step may be in flight."""
 
+    def embed(self, pixels: Floats, places: Indices) -> Floats:
+        """Run VISION on an image's patches, after the steps in flight. Returns a row of EMBEDDINGS for each token."""
+
     def write(self, buffer: str, values: Indices) -> None:
         """Overwrite the start of a buffer. No step may be in flight."""
 
@@ -105,6 +114,19 @@ class Device(Protocol):
         """A copy of the start of a buffer. No step may be in flight."""
 
     def use(self, program: str) -> None:
-        """Run another of the plan's programs from now on. No step may be in flight."""
+        """Run another of the plan's programs in place of TEXT from now on. No step may be in flight."""
 
     def close(self) -> None: ...
+
+
+def padded(values: Floats, buffer: Buffer) -> Floats:
+    """Laid out as that buffer's rows."""
+    rows = np.zeros((len(values), buffer.row_bytes // 4), np.float32)
+    rows[:, : values.shape[1]] = values
+    return rows
+
+
+def vision_counts(patches: int, limits: Limits) -> dict[str, int]:
+    if not 0 < patches <= limits.patches or patches * limits.image_tokens % limits.patches:
+        raise RunError(f"An image of {patches} patches is not whole tokens, or is more than {limits.patches}.")
+    return {"patches": patches, "image_tokens": patches * limits.image_tokens // limits.patches}

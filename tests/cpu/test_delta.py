@@ -11,6 +11,7 @@ from qcompile import CompileError
 from qcompile._graph import DeltaRule
 from qcompile._stages import DeltaStage, Edge
 from qcompile._targets.cpu import lower
+from qrun._speculation.rehearsal import logits_past_wrong_guesses
 from qrun._step import NOT_FINITE
 from support.stages import interpret
 
@@ -70,6 +71,14 @@ def test_a_state_follows_its_seat_and_a_new_sequence_ignores_it(images, instruct
     first = seated((5, [0], 0), (4, [POISON], 9))[1][:1]
     rest = seated((6, [POISON] * 3, 9), (5, range(1, 20), 1))[1][3:]
     np.testing.assert_array_equal(np.concatenate([first, rest]), want)
+
+
+@every_set
+@pytest.mark.parametrize("name", SHAPES)
+def test_going_on_from_before_a_wrong_guess_changes_no_bit(images, instructions, name):
+    runner, tokens = open_runner(images[name], instructions), list(range(LENGTH))
+    got = logits_past_wrong_guesses(runner.device, runner.cache, runner.limits, tokens)
+    np.testing.assert_array_equal(got, runner.logits(tokens))
 
 
 def test_an_absurd_convolution_is_refused():

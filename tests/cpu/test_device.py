@@ -195,6 +195,6 @@ def test_an_extent_adds_its_plus_to_the_tasks(image):
     program, pool = Program([launch], lambda _: ctypes.cast(kernel, ctypes.c_void_p).value, None), Pool(library, 1)
     for tokens, width in ((9, 9), (1, 5)):
         tasks.clear()
-        program.set_counts(tokens, 0, 1)
+        program.set_counts(tokens=tokens, sequences=1)
         pool.run(program)
         assert sorted(tasks) == list(np.ndindex(width, 2))

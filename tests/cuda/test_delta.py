@@ -16,6 +16,7 @@ from qcompile_kernels.cuda.chips import CHIPS
 from qcompile_kernels.cuda.layout import pitch
 from qrun._devices import cuda_spans
 from support import stages
+from support.marks import slow
 
 Sizes = namedtuple("Sizes", "key_heads value_heads key_size value_size taps tiled dtype")
 REAL = Sizes(1, 2, 128, 128, 4, False, "f16")
@@ -74,7 +75,7 @@ class Layer:
         query, key, value, _, *rest = np.split(source, [keys, 2 * keys, len(rule.convolution), -2 * heads, -heads], 1)
         return query, key, value, *rest
 
-    def step(self, pieces):
+    def step(self, pieces, forks=()):
         """Each piece is a seat, the tokens that came before, and rows of the source."""
         program, stage = self.program, self.stage
         starts = np.cumsum([0, *(len(rows) for _, _, rows in pieces)])
@@ -82,6 +83,8 @@ class Layer:
         seats = np.array([seat for seat, _, _ in pieces])
         step = namedtuple("Step", "starts lengths seats")(starts, lengths, seats)
         inputs = cuda_spans.divide(step, Program("sm90").plan({}))
+        inputs["forks"] = np.array(forks, np.int32)
+        seats = [*seats, *(seat for seat in forks if seat >= 0)]
         counts = {"tokens": len(lengths)} | {name: len(rows) for name, rows in inputs.items()}
 
         decode = len(lengths) <= 16
@@ -95,7 +98,7 @@ class Layer:
         weights = {name: packed.pieces[0]() for name, packed in program.weights.packed.items()}
         arrays, others = weights | inputs | buffers | {"": self.seats}, np.delete(self.seats, seats, 0)
         for launch in program.launches:
-            if all(low <= counts[of] <= (high or np.inf) for of, low, high in launch.when):
+            if all(low <= counts[of] <= (np.inf if high is None else high) for of, low, high in launch.when):
                 grid = [extent.size * counts.get(extent.by, 1) for extent in launch.grid]
                 arguments = [a.value if a.kind in ("int", "float") else arrays[a.name] for a in launch.arguments]
                 self.rig.launch(program.kernels[launch.kernel], grid, *arguments)
@@ -207,3 +210,18 @@ def test_repeated_keys_overwrite_each_other(rig, blur, limit):
 def test_sizes_past_the_limits_are_refused(change, message):
     with pytest.raises(CompileError, match=f"{message} are too large for sm90.*--target cpu"):
         lower(make_stage(SMALL._replace(**change)))
+
+
+@pytest.mark.parametrize("sizes", [ODD, pytest.param(LARGEST, marks=slow)])
+def test_a_fork_holds_what_a_step_that_ended_there_would_leave(rig, sizes):
+    layer = Layer(rig, sizes)
+    source, other = layer.random_source(5), layer.random_source(1, 1)
+    layer.step([(0, 0, source[:2])])
+    before, wanted = layer.seats[0].copy(), []
+    for stop in (3, 4, 5):
+        layer.seats[0] = before
+        (rows,) = layer.step([(0, 2, source[2:stop])])
+        wanted.append(layer.seats[0].copy())
+    layer.seats[0] = before
+    _, got = layer.step([(1, 0, other), (0, 2, source[2:])], forks=[-1, 3, 2, -1])
+    assert np.array_equal(got, rows) and np.array_equal(layer.seats[[3, 2, 0]], wanted)

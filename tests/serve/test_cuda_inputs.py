@@ -39,7 +39,7 @@ class MemoryOnly(EmulatedDriver):
 def test_every_input_is_where_the_counts_alone_say(monkeypatch, tmp_path, short_limit):
     plan, limits, layouts, steps = PLAN._replace(short_limit=short_limit), Limits(300, 300, 300, 40), {}, []
 
-    def run(counts, addresses):
+    def run(counts, addresses, program):
         def read(name, count):
             return device._driver._bytes_from(addresses[name])[: 4 * count].view(np.int32)
 

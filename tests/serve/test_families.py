@@ -95,7 +95,7 @@ def test_a_cached_turn_gives_the_tokens_and_logprobs_of_an_uncached_one(built, n
                 for _, token, _ in runner.advance():
                     notes = runner.scheduler.take_notes()
                     cached = notes.prefills[0].cached_tokens if notes.prefills else cached
-                    logprobs.append(notes.logprobs[0].chosen)
+                    logprobs.append(notes.logprobs[0][0].chosen)
                     text.append(token)
             results.append((cached, text, logprobs))
         runner.device.close()

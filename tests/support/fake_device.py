@@ -1,5 +1,6 @@
 """A device whose tokens are a hash of what its caches and seats really hold, and the unbatched oracle for it."""
 
+import copy
 import hashlib
 from collections import deque
 from itertools import pairwise
@@ -7,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from qrun._choices import BANS, CHOICE, COUNTS, GIVEN, MASKED, PENALIZED, SCORED
-from qrun._plan import CacheGroup, Plan
+from qrun._plan import DRAFT, TEXT, CacheGroup, Plan
 from qrun._request import Logprobs
 from qrun._runner import Runner
 from qrun._step import NOT_FINITE
@@ -53,6 +54,9 @@ class FakeMatcher:
             raise GrammarFailed("too hard")
         return not self._left
 
+    def copy(self):
+        return copy.copy(self)
+
 
 class FakeDevice:
     """Each entry and each seat holds a stamp: the rope and every token up to its own. So a read of anything stale or
@@ -72,8 +76,17 @@ class FakeDevice:
         self._flights = deque()
         self._sampled = []
         self._outputs = []
+        self._hidden, self._draft_kv = [], {}
+        self.head_misses = 0  # of 10
+        self.embedded = 0
+
+    def embed(self, pixels, places):
+        self.embedded += 1
+        return pixels.sum(axis=1, keepdims=True)
 
     def submit(self, step):
+        if step.program != TEXT:
+            return self._draft(step)
         self._check(step)
         self.steps.append(step)
         self.idle_submits += not self._flights
@@ -84,6 +97,7 @@ class FakeDevice:
             self._attend(step, stamps, "window", self._window, self.window_pages, *tables)
         if self.plan.state_bytes:
             self._recur(step, stamps)
+        self._hidden = stamps if len(step.output_rows) else None
         self._outputs = [(list(history), rope) for history, rope in (stamps[row] for row in step.output_rows)]
         records = np.zeros(len(self._outputs), CHOICE)
         if step.choices:
@@ -92,10 +106,33 @@ class FakeDevice:
         rows = zip(self._outputs, step.sampling.tolist(), records.tolist(), strict=True)
         draws = [self._draw(step, *output, sampling, *record[:6]) for output, sampling, record in rows]
         self._sampled = [token for token, _ in draws]
-        self._flights.append(draws)
+        self._flights.append((TEXT, draws))
+
+    def _draft(self, step):
+        """The head knows the model's greedy choice, but only from the right hidden state and a sound cache."""
+        assert len(self._flights) < 4 and len(step.tokens) <= self.limits.tokens
+        assert (step.program == DRAFT) == (self.steps[-1].slots is step.slots)
+        size, stamps = self.plan.caches["kv"].page_tokens, []
+        for token, row, length in zip(step.tokens.tolist(), step.carried_rows, step.lengths, strict=True):
+            history, rope = self._hidden[row]
+            assert len(history) == length
+            stamps.append(((*history, self._sampled[-1 - token] if token < 0 else token), rope))
+        self._draft_kv.update(zip(step.slots.tolist(), stamps, strict=True))
+        guesses = []
+        for row in step.output_rows:
+            history, rope = stamps[row]
+            table = step.pages[step.page_starts[row] :]
+            entries = [self._draft_kv[table[at // size] * size + at % size][0] for at in range(len(history) - 1)]
+            # The last entry of a shared page was made with its first owner's next token.
+            sound = all(entry[:-1] == history[: at + 1] for at, entry in enumerate(entries))
+            sound &= self.limits.prefix_caching or all(e == history[: len(e)] for e in entries)
+            miss = not sound or hash(history) % 10 < self.head_misses
+            guesses.append(next_token(list(history), rope) - miss)
+        self._hidden, self._sampled = stamps, guesses or self._sampled
+        self._flights.append((step.program, [(guess, False) for guess in guesses]))
 
     def collect(self):
-        self._collected = self._flights.popleft()
+        _, self._collected = self._flights.popleft()
         return np.array([token for token, _ in self._collected], np.int32)
 
     def logprobs(self):
@@ -128,13 +165,20 @@ class FakeDevice:
 
     def _stamps(self, step, start, stop):
         history = ()
-        if before := int(step.positions[start]):
+        if before := int(step.lengths[start]) - 1:
             page, offset = divmod(before - 1, size := self.plan.caches["kv"].page_tokens)
             history, _ = self._kv[int(step.pages[step.page_starts[start] + page]) * size + offset]
         assert len(history) == before
         ropes = step.long_ropes[start:stop].tolist() if self.plan.long_rope else [0] * (stop - start)
-        for token, rope in zip(step.tokens[start:stop].tolist(), ropes, strict=True):
-            history += (self._sampled[-1 - token] if token < 0 else token,)
+        for row, (token, rope) in enumerate(zip(step.tokens[start:stop].tolist(), ropes, strict=True), start):
+            token, position = self._sampled[-1 - token] if token < 0 else token, int(step.positions[row])
+            if step.spliced is not None and step.splices[row] >= 0:
+                places, sight = step.places[2 * row : 2 * row + 2].tolist(), int(step.sights[2 * row + 1])
+                assert sight <= step.lengths[stop - 1]
+                token = round(float(step.spliced[step.splices[row], 0])), position, *places, sight
+            elif position != len(history):
+                token = token, position
+            history += (token,)
             yield history, bool(rope)
 
     def _attend(self, step, stamps, name, entries, pool, slots, page_starts, pages):
@@ -169,23 +213,28 @@ class FakeDevice:
             history, rope = stamps[start]
             assert len(history) == 1 or self._states[seat] == (history[:-1], rope)
             self._states[seat] = stamps[stop - 1]
+        forks = {seat: stamps[row] for row, seat in enumerate(step.forks.tolist()) if seat >= 0}
+        assert len(forks) == (step.forks >= 0).sum() and forks.keys().isdisjoint(seats)
+        assert len(step.forks) in (0, len(stamps)) and all(seat < self.seats for seat in forks)
+        self._states |= forks
 
     def _check(self, step):
         count = len(step.tokens)
-        assert len(self._flights) < (2 if self.overlaps else 1)
+        assert sum(program == TEXT for program, _ in self._flights) < (2 if self.overlaps else 1)
         assert self.overlaps or step.tokens.min() >= 0
         assert step.tokens.max() < VOCABULARY
         assert 0 < count <= self.limits.tokens
         assert len(step.output_rows) <= self.limits.outputs and len(step.starts) - 1 <= self.limits.sequences
         assert step.starts[0] == 0 and step.starts[-1] == count and (np.diff(step.starts) > 0).all()
-        assert step.lengths.max() <= self.limits.context and (step.lengths == step.positions + 1).all()
+        assert step.lengths.max() <= self.limits.context
+        assert self.limits.image_tokens or (step.lengths == step.positions + 1).all()
         for start, stop in pairwise(step.starts.tolist()):
-            assert (np.diff(step.positions[start:stop]) == 1).all()
+            assert (np.diff(step.lengths[start:stop]) == 1).all()
 
 
-def fake_runner(limits, pages, page_tokens, overlaps, window=0, window_pages=0, seats=0, long_rope=0):
+def fake_runner(limits, pages, page_tokens, overlaps, window=0, window_pages=0, seats=0, long_rope=0, **options):
     caches = {"kv": CacheGroup(page_tokens, (1,), "f16")}
     if window:
         caches["window"] = CacheGroup(page_tokens, (1,), "f16", window)
     plan = Plan("fake", VOCABULARY, VOCABULARY, {}, {}, caches, {}, state_bytes=(1,) * bool(seats), long_rope=long_rope)
-    return Runner(FakeDevice(plan, limits, pages, window_pages, seats, overlaps), plan, limits)
+    return Runner(FakeDevice(plan, limits, pages, window_pages, seats, overlaps), plan, limits, **options)

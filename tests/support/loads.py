@@ -26,14 +26,13 @@ def run_all(runner, requests):
     return replies
 
 
-def random_runner(chooser, overlaps, kinds, crowded=False, caching=False):
+def random_runner(chooser, overlaps, kinds, crowded=False, caching=False, **options):
     """Each pool is often the smallest that can work. A crowded runner admits many sequences, which outgrow it."""
     page_tokens, context = chooser.choice([1, 2, 4, 16]), chooser.randint(16 if caching else 4, 48)
     tokens, outputs = chooser.choice([1, 2, 5, 5, 16, 16, 64]), chooser.choice([1, 3, 64, 64, 64])
     limits = Limits(tokens, outputs, chooser.randint(1, 9), context)
     if crowded:
         page_tokens, limits = chooser.choice([1, 2, 4]), Limits(chooser.choice([5, 16]), 5, 5, context)
-    options = {}
     if "window" in kinds:
         window = options["window"] = chooser.choice([1, 2, 3, 4, 9, 16, 17, 50])
         touched = max(len({(at + back) // page_tokens for back in range(window)}) for at in range(page_tokens))
@@ -46,4 +45,5 @@ def random_runner(chooser, overlaps, kinds, crowded=False, caching=False):
     if "longrope" in kinds:
         options["long_rope"] = chooser.randint(1, context // 2 + 2)
     pages = -(-context // page_tokens) * chooser.choice([1, 1, 2] if crowded else [1, 2, 9])
-    return fake_runner(replace(limits, prefix_caching=caching), pages, page_tokens, overlaps, **options)
+    limits = replace(limits, prefix_caching=caching, guesses=15 * ("speculate" in options))
+    return fake_runner(limits, pages, page_tokens, overlaps, **options)

@@ -67,11 +67,12 @@ class Shape:
 
 
 @cache
-def decode(s: Shape, dtype: Float) -> Unbuilt:
+def decode(s: Shape, dtype: Float, forking: bool = False) -> Unbuilt:
+    """If `forking`, it also keeps the state after each token that has a spare seat."""
     shares = s.values // 32  # rows for each team of eight lanes, over all passes
     rows = max(r for r in range(1, shares + 1) if shares % r == 0 and r * s.keys // 8 <= _STATE_REGISTERS)
     shared_bytes = DECODE_TOKENS * (2 * s.keys + 2 * s.values + 2) * 4
-    return _kernel("decode", 256, shared_bytes, s, dtype=dtype, rows=rows, most_tokens=DECODE_TOKENS)
+    return _kernel("decode", 256, shared_bytes, s, dtype=dtype, rows=rows, most_tokens=DECODE_TOKENS, forking=forking)
 
 
 def largest_key(chip: Chip) -> int:

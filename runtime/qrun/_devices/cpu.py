@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import groupby
 from typing import TYPE_CHECKING
@@ -22,9 +23,9 @@ from qrun._devices.cpu_host import available_memory, usable_cores
 from qrun._devices.cpu_pool import Pool, Program, instruction_sets, open_library, reserve
 from qrun._errors import RunError
 from qrun._pages import divide_memory
-from qrun._plan import COLLECTIVES, Argument, Launch, Plan
+from qrun._plan import COLLECTIVES, EMBEDDINGS, PIXELS, SPLICED, TEXT, VISION, Argument, Launch, Plan
 from qrun._request import Logprobs
-from qrun._step import SAMPLING, Indices, Limits, Step
+from qrun._step import SAMPLING, Floats, Indices, Limits, Step, padded, vision_counts
 
 if TYPE_CHECKING:
     from qrun._ranks.links import Links
@@ -41,7 +42,7 @@ class CpuDevice:
     ) -> None:
         """`instructions` names an instruction set; the default is the best that this processor has."""
         plan = self._plan = image.plan
-        self._links = links
+        self._links, self._limits = links, limits
         threads = usable_cores() if limits.threads is None else limits.threads
         if not 1 <= threads <= MOST_THREADS:
             raise RunError(f"--threads must be from 1 to {MOST_THREADS}, not {threads}.")
@@ -69,12 +70,14 @@ class CpuDevice:
         states = [reserve(shares.seats * size) for size in plan.state_bytes]
         self._buffers = {
             # A kernel may read, but not use, one vector past the last row.
-            name: reserve(buffer.row_bytes * buffer.row_count(limits.tokens, limits.outputs) + 64)
+            name: reserve(buffer.row_bytes * limits.rows(buffer) + 64)
             for name, buffer in plan.buffers.items()
         }
         self._inputs = {name: np.zeros(size, np.int32) for name, size in _input_sizes(plan, limits).items()}
         self._inputs["sampling"] = np.zeros(limits.outputs, SAMPLING)
         self._choices = np.zeros(limits.outputs, CHOICE)
+        self._patch_places = np.zeros((limits.patches, 4), np.int32)
+        inputs = self._inputs | {"choices": self._choices, "patch_places": self._patch_places}
 
         @cache
         def kernel(name: str) -> int:
@@ -93,7 +96,7 @@ class CpuDevice:
                 case "state":
                     return states[int(argument.value)].ctypes.data
                 case "input":
-                    return (self._inputs | {"choices": self._choices})[argument.name].ctypes.data
+                    return inputs[argument.name].ctypes.data
             raise RunError(f"This qrun cannot pass a {argument.kind} on the CPU. Upgrade it.")
 
         def parts(launches: Sequence[Launch]) -> Iterator[Program | Launch]:
@@ -103,7 +106,7 @@ class CpuDevice:
                 yield from alike if collective else [Program(alike, kernel, address, threads)]
 
         self._programs = {name: list(parts(launches)) for name, launches in plan.programs.items()}
-        self.use("text")
+        self.use(TEXT)
         self._caches, self._states = caches, states
         self._latest = self._buffers["sampled"].view(np.int32)
         self._results: deque[tuple[Indices, list[Logprobs | None]]] = deque()
@@ -114,9 +117,10 @@ class CpuDevice:
 
     def submit(self, step: Step) -> None:
         with self._running:
-            if self._weights is None:
-                raise RunError("The device is closed.")
-            self._weights.check_unchanged()
+            self._check_open()
+            if step.program != TEXT:  # as on a GPU, a row that was not finite gives token 0
+                sampled = np.maximum(self._latest.take(-1 - step.tokens, mode="clip"), 0)
+                step = replace(step, tokens=np.where(step.tokens < 0, sampled, step.tokens))
             self._check(step)
             for name, array in self._inputs.items():
                 values = getattr(step, name)
@@ -126,12 +130,12 @@ class CpuDevice:
             adjusted, scored = self._place(choices, outputs) if choices else (0, 0)
             if len(step.seat_copies):
                 self._copy_seats(step.seat_copies)
-            for part in self._parts:
-                if isinstance(part, Program):
-                    part.set_counts(len(step.tokens), outputs, len(step.starts) - 1, adjusted, scored)
-                    self._pool.run(part)
-                else:
-                    self._exchange(part, {"tokens": len(step.tokens), "outputs": outputs})
+            counts = {"tokens": len(step.tokens), "outputs": outputs, "sequences": len(step.starts) - 1}
+            counts |= {"adjusted": adjusted, "scored": scored, "forks": len(step.forks)}
+            if step.spliced is not None:
+                counts["spliced"] = len(step.spliced)
+                self._write_rows(SPLICED, step.spliced)
+            self._run(self._parts if step.program == TEXT else self._programs[step.program], counts)
             logprobs = read_scores(np.frombuffer(self._buffers["scores"], SCORES, scored)) if scored else []
             self._results.append((self._latest[:outputs].copy(), logprobs))
 
@@ -146,6 +150,16 @@ class CpuDevice:
         pitch = self._plan.logits_pitch
         rows = self._buffers["logits"][: 4 * outputs * pitch].view(np.float32).reshape(outputs, pitch)
         return rows[:, : self._plan.vocabulary].copy()
+
+    def embed(self, pixels: Floats, places: Indices) -> Floats:
+        with self._running:
+            self._check_open()
+            counts = vision_counts(len(pixels), self._limits)
+            self._write_rows(PIXELS, pixels)
+            self._patch_places[: len(pixels)] = places
+            self._run(self._programs[VISION], counts)
+            size = counts["image_tokens"] * self._plan.buffers[EMBEDDINGS].row_bytes
+            return self._buffers[EMBEDDINGS][:size].view(np.float32).reshape(counts["image_tokens"], -1).copy()
 
     def write(self, buffer: str, values: Indices) -> None:
         self._buffers[buffer][: values.nbytes].view(np.int32)[:] = values.reshape(-1)
@@ -163,6 +177,23 @@ class CpuDevice:
             self._caches.clear()
             self._states.clear()
             self._buffers.clear()
+
+    def _check_open(self) -> None:
+        if self._weights is None:
+            raise RunError("The device is closed.")
+        self._weights.check_unchanged()
+
+    def _write_rows(self, buffer: str, values: Floats) -> None:
+        if buffer in self._buffers:  # or else another rank has it
+            self.write(buffer, padded(values, self._plan.buffers[buffer]).view(np.int32))
+
+    def _run(self, parts: Sequence[Program | Launch], counts: dict[str, int]) -> None:
+        for part in parts:
+            if isinstance(part, Program):
+                part.set_counts(**counts)
+                self._pool.run(part)
+            else:
+                self._exchange(part, counts)
 
     def _exchange(self, launch: Launch, counts: dict[str, int]) -> None:
         assert self._links
@@ -189,7 +220,7 @@ class CpuDevice:
         for name, array in self._inputs.items():
             if (size := len(getattr(step, name))) > len(array):
                 raise RunError(f"A step has {size} {name}, and the device has room for {len(array)}.")
-        check_indices(step, self._plan, self._shares)
+        check_indices(step, self._plan, self._shares, self._limits.tokens)
         if step.choices and "logits" in self._buffers:
             check_choices(step.choices, len(step.output_rows), len(self._choices), self._plan.vocabulary)
 
@@ -202,6 +233,8 @@ def _input_sizes(plan: Plan, limits: Limits) -> dict[str, int]:
         sizes |= dict.fromkeys((f"{prefix}slots", f"{prefix}page_starts"), limits.tokens)
         sizes[f"{prefix}pages"] = limits.sequences * -(-limits.context // group.page_tokens)
     others = {"starts": limits.sequences + 1, "seats": limits.sequences, "long_ropes": limits.tokens}
+    others |= dict.fromkeys(("forks", "carried_rows", "splices"), limits.tokens)
+    others |= dict.fromkeys(("places", "sights"), 2 * limits.tokens)
     used = plan.inputs()
     return sizes | {name: size for name, size in others.items() if name in used}
 

@@ -10,16 +10,22 @@ import numpy as np
 from qrun._choices import CHOICE, COUNTS, GIVEN, MASKED, Choices
 from qrun._errors import RunError
 from qrun._pages import Shares
-from qrun._plan import CacheGroup, Plan
+from qrun._plan import TEXT, CacheGroup, Plan
 from qrun._request import MOST_LOGPROBS
 from qrun._step import Indices, Step
 
 
-def check_indices(step: Step, plan: Plan, shares: Shares) -> None:
+def check_indices(step: Step, plan: Plan, shares: Shares, most_tokens: int) -> None:
     tokens, lengths = len(step.tokens), step.lengths.tolist()
     _within("token id", step.tokens.tolist(), plan.vocabulary)
     _within("output row", step.output_rows.tolist(), tokens)
     _check_tables("cache", plan.caches["kv"], shares.pages, lengths, step.slots, step.page_starts, step.pages)
+    if step.spliced is not None:
+        _check_images(step, plan)
+    if step.program != TEXT:  # it has only its layer of "kv"
+        _one_each("carried rows", step.carried_rows, tokens)
+        _within("carried row", step.carried_rows.tolist(), most_tokens)
+        return
     if window := plan.caches.get("window"):
         tables = step.window_slots, step.window_page_starts, step.window_pages
         _check_tables("window", window, shares.window_pages, lengths, *tables)
@@ -33,8 +39,27 @@ def check_indices(step: Step, plan: Plan, shares: Shares) -> None:
         _one_each("seats", step.seats, len(starts) - 1)
         _within("seat", seats, shares.seats)
         _within("copied seat", step.seat_copies.tolist(), shares.seats)
+        if len(step.forks):
+            _one_each("forks", step.forks, tokens)
+            seats += [seat for seat in step.forks.tolist() if seat != -1]
+            _within("forked seat", seats, shares.seats)
         if len(set(seats)) < len(seats):
             raise RunError("A step gives two sequences one seat.")
+
+
+def _check_images(step: Step, plan: Plan) -> None:
+    assert step.spliced is not None
+    _one_each("splices", step.splices, len(step.tokens))
+    _within("splice", [row for row in step.splices.tolist() if row != -1], min(len(step.spliced), len(step.tokens)))
+    _one_each("places", step.places, 2 * len(step.tokens))
+    _one_each("sights", step.sights, 2 * len(step.tokens))
+    firsts, stops = step.sights.reshape(-1, 2).T
+    if (firsts < 0).any() or (firsts >= step.lengths).any() or (stops < step.lengths).any():
+        raise RunError("A step's token lies outside its own sight.")
+    for name, group in plan.caches.items():
+        starts, pages = (step.page_starts, step.pages) if name == "kv" else (step.window_page_starts, step.window_pages)
+        entries = starts + np.stack([firsts, stops - 1]) // group.page_tokens
+        _within("page table entry in sight", entries.ravel().tolist(), len(pages))
 
 
 def check_choices(choices: Choices, outputs: int, tallies: int, vocabulary: int) -> None:

@@ -19,8 +19,8 @@ from qrun._plan import Argument, Count, Extent, Launch
 _ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
 _MAP_NORESERVE = 0x4000
 _AT_HWCAP = 16
-_COUNTS: tuple[Count | None, ...] = (None, *get_args(Count))  # None is always 1
-_OTHERS = slice(_COUNTS.index("spliced"), None)
+_NAMES: tuple[Count, ...] = get_args(Count)
+_COUNTS = (None, *_NAMES)  # None is always 1
 _inodes_loaded: dict[Path, dict[int, int]] = {}
 
 
@@ -68,7 +68,7 @@ class Program:
         threads: int = 1,
     ) -> None:
         self._counts = np.ones(len(_COUNTS), np.int64)
-        self._counts[_COUNTS.index("processors")] = threads
+        self._threads = threads
         self._arguments = np.zeros(sum(len(launch.arguments) for launch in launches), np.int64)
         count_at: dict[str | None, int] = {count: self._counts.ctypes.data + 8 * i for i, count in enumerate(_COUNTS)}
         base, slot = self._arguments.ctypes.data, 0
@@ -98,13 +98,9 @@ class Program:
         self._tables = np.array(records, np.int64), np.array(patches, np.int64)
         self.native = tuple(number for table in self._tables for number in (table.ctypes.data, len(table)))
 
-    def set_counts(
-        self, tokens: int, outputs: int, sequences: int, adjusted: int = 0, scored: int = 0, **others: int
-    ) -> None:
-        self._counts[1:6] = tokens, outputs, sequences, adjusted, scored
-        self._counts[_OTHERS] = 0
-        for name, count in others.items():
-            self._counts[_COUNTS.index(name)] = count
+    def set_counts(self, **counts: int) -> None:
+        """Those that are not given are zero."""
+        self._counts[1:] = [counts.get(name, self._threads * (name == "processors")) for name in _NAMES]
         for extent, total in self._sums.items():
             total.value = extent.size * -(-int(self._counts[_COUNTS.index(extent.by)]) // extent.per) + extent.plus
 

@@ -16,13 +16,15 @@ from qrun._devices.cuda_collectives import Collectives
 from qrun._devices.cuda_driver import Bytes, Driver, Handle
 from qrun._devices.cuda_memory import Memory
 from qrun._devices.cuda_program import Program
-from qrun._plan import Plan
+from qrun._plan import DRAFT, EMBEDDINGS, PIXELS, SPLICED, VISION, Plan
 from qrun._request import Logprobs
-from qrun._step import Indices, Limits, Step
+from qrun._step import Floats, Indices, Limits, Step, padded, vision_counts
 
 if TYPE_CHECKING:
     from qrun._devices.nccl import Nccl
     from qrun._ranks.links import Links
+
+_IMAGE_INPUTS = ("splices", "places", "sights")
 
 
 @dataclass
@@ -43,6 +45,7 @@ class CudaDevice:
 
     def __init__(self, image: Image, limits: Limits, index: int = 0, peers: "Links | Nccl | None" = None) -> None:
         self._plan = plan = image.plan
+        self._limits = limits
         self._driver = driver = Driver(index)
         self.description = f"cuda:{index} ({driver.name})"
         try:
@@ -54,7 +57,7 @@ class CudaDevice:
             self._samples = "logits" in plan.buffers
             self._has_spans = bool(plan.state_bytes or peers)  # another rank may have the state
             input_bytes = _input_bytes(plan, limits, self._has_spans)
-            self._inputs = driver.allocate(input_bytes)
+            self._inputs = driver.allocate(max(input_bytes, 16 * limits.patches))
             self._idle = deque(
                 _Flight(
                     driver.allocate_pinned(input_bytes),
@@ -63,7 +66,7 @@ class CudaDevice:
                     Staging(driver, plan, self._memory),
                     driver.event(),
                 )
-                for _ in range(2)
+                for _ in range(4 if DRAFT in plan.programs else 2)
             )
             self._in_flight: deque[_Flight] = deque()
         except BaseException:
@@ -73,6 +76,7 @@ class CudaDevice:
     def submit(self, step: Step) -> None:
         driver, flight = self._driver, self._idle.popleft()
         short_rows, tiles = _divide_attention(step, self._plan)
+        pairs = _pair_up(step, self._plan) if step.guesses else ()
         flight.outputs = len(step.output_rows)
         choices = step.choices
         adjusted, scored = choices.counts(flight.outputs) if choices else (0, 0)
@@ -86,6 +90,9 @@ class CudaDevice:
             "short_tokens": len(short_rows),
             "tiles": len(tiles),
             "processors": driver.processors,
+            "spliced": 0 if step.spliced is None else len(step.spliced),
+            "forks": len(step.forks),
+            "pairs": len(pairs),
         }
         # The counts fix every length but that of "pages", which goes last, so a graph finds each array where it was.
         arrays: dict[str, NDArray[Any]] = {
@@ -103,6 +110,10 @@ class CudaDevice:
             arrays["choices"] = np.frombuffer(choices.records, np.uint8)
         for name in self._extras:
             arrays[name] = getattr(step, name)
+        if step.guesses or len(step.carried_rows):
+            arrays |= {"pairs": np.array(pairs, np.int32), "forks": step.forks, "carried_rows": step.carried_rows}
+        if step.spliced is not None:
+            arrays |= {name: getattr(step, name) for name in _IMAGE_INPUTS}
         if self._has_spans:
             for name, spans in cuda_spans.divide(step, self._plan).items():
                 arrays[name], counts[name] = spans, len(spans)
@@ -123,8 +134,10 @@ class CudaDevice:
             flight.staging.upload(choices)
         if len(step.seat_copies):
             self._copy_seats(step.seat_copies)
+        if step.spliced is not None:
+            self._upload_rows(SPLICED, step.spliced)
         driver.upload(self._inputs, flight.inputs[:used])
-        self._program.run(counts, addresses)
+        self._program.run(counts, addresses, step.program)
         if flight.outputs and self._samples:
             driver.download(flight.sampled[: flight.outputs], self._memory.buffers["sampled"])
         if flight.scored:
@@ -150,6 +163,17 @@ class CudaDevice:
             self._driver.wait()
         return rows[:, : self._plan.vocabulary]
 
+    def embed(self, pixels: Floats, places: Indices) -> Floats:
+        driver, counts = self._driver, vision_counts(len(pixels), self._limits)
+        rows = np.empty((counts["image_tokens"], self._plan.buffers[EMBEDDINGS].row_bytes // 4), np.float32)
+        driver.enter()
+        self._upload_rows(PIXELS, pixels)
+        driver.upload(self._inputs, np.ascontiguousarray(places, np.int32))
+        self._program.run(counts | {"processors": driver.processors}, {"patch_places": self._inputs}, VISION)
+        driver.download(rows, self._memory.buffers[EMBEDDINGS])
+        driver.wait()
+        return rows
+
     def write(self, buffer: str, values: Indices) -> None:
         values = np.ascontiguousarray(values)
         self._driver.enter()
@@ -173,6 +197,11 @@ class CudaDevice:
         self._program.close()
         self._driver.close()
 
+    def _upload_rows(self, buffer: str, values: Floats) -> None:
+        """Memory that is not pinned has been read when the upload returns."""
+        if buffer in self._plan.buffers:  # or else another rank has it
+            self._driver.upload(self._memory.buffers[buffer], padded(values, self._plan.buffers[buffer]))
+
     def _copy_seats(self, pairs: Indices) -> None:
         for source, target in pairs.reshape(-1, 2).tolist():
             if source != target:
@@ -185,7 +214,7 @@ def _input_bytes(plan: Plan, limits: Limits, has_spans: bool) -> int:
     sequences = min(limits.sequences, limits.tokens)
     tables = sum(sequences * -(-limits.context // group.page_tokens) for group in plan.caches.values())
     spans = 4 * (2 * sequences + limits.tokens) if has_spans else 0
-    words = 11 * limits.tokens + 5 * limits.outputs + 2 * sequences + spans + tables
+    words = 20 * limits.tokens + 5 * limits.outputs + 2 * sequences + spans + tables
     return 4 * words + CHOICE.itemsize * limits.outputs + 512
 
 
@@ -201,3 +230,9 @@ def _divide_attention(step: Step, plan: Plan) -> tuple[Indices, Indices]:
             tiles += [(at, min(plan.tile_tokens, stop - at)) for at in range(start, stop, plan.tile_tokens)]
     tiles.sort(key=lambda tile: -step.lengths[tile[0]])  # the longest start first, so the short fill the tail
     return np.array(short_rows, np.int32), np.array(tiles, np.int32)
+
+
+def _pair_up(step: Step, plan: Plan) -> list[tuple[int, int]]:
+    """Tokens that can share a read of the cache. An odd one out is given twice."""
+    short = (span for span in itertools.pairwise(step.starts.tolist()) if span[1] - span[0] <= plan.short_limit)
+    return [(row, min(row + 1, stop - 1)) for start, stop in short for row in range(start, stop, 2)]

@@ -21,7 +21,7 @@ class Memory:
 
     def __init__(self, driver: Driver, image: Image, limits: Limits) -> None:
         plan = image.plan
-        self.rows = {name: buffer.row_count(limits.tokens, limits.outputs) for name, buffer in plan.buffers.items()}
+        self.rows = {name: limits.rows(buffer) for name, buffer in plan.buffers.items()}
         sizes = {name: self.rows[name] * buffer.row_bytes for name, buffer in plan.buffers.items()}
         weight_bytes = max(stop for _, stop in image.tensors.values())
         fixed_bytes = weight_bytes + sum(sizes.values())

@@ -11,7 +11,7 @@ from qrun._artifact import Image
 from qrun._devices.cuda_collectives import Collectives, Transfer
 from qrun._devices.cuda_driver import Driver, Handle
 from qrun._devices.cuda_memory import Memory
-from qrun._plan import COLLECTIVES, Argument, Extent, Launch
+from qrun._plan import COLLECTIVES, TEXT, Argument, Condition, Extent, Launch
 
 _GRAPHS_KEPT = 256
 Counts = Mapping[str, int]
@@ -34,33 +34,33 @@ class Program:
         self._functions = _load(driver, image)
         # Each distinct argument has one cell, which all its launches point to. A step rewrites only its own.
         self._cells: dict[Argument, ctypes.Array[ctypes.c_char]] = {}
-        self._graphs: OrderedDict[tuple[int, ...], Handle | None] = OrderedDict()
-        self.use("text")
+        self._graphs: OrderedDict[tuple[str | int, ...], Handle | None] = OrderedDict()
+        self.use(TEXT)
 
     def use(self, name: str) -> None:
         self.close()
-        self._launches = self._plan.programs[name]
-        self._conditions = sorted({condition for launch in self._launches for condition in launch.when}, key=str)
-        self._chosen: dict[tuple[bool, ...], list[tuple[Launch, ctypes.Array[ctypes.c_void_p]]]] = {}
+        self._programs = self._plan.programs | {TEXT: self._plan.programs[name]}
+        self._conditions: dict[str, list[Condition]] = {}
+        self._chosen: dict[tuple[str, tuple[bool, ...]], list[tuple[Launch, ctypes.Array[ctypes.c_void_p]]]] = {}
 
-    def run(self, counts: Counts, inputs: Mapping[str, int]) -> None:
+    def run(self, counts: Counts, inputs: Mapping[str, int], program: str = TEXT) -> None:
         """Queue a step. Equal counts must come with equal input addresses.
 
         A graph costs more to build than a step costs to launch, so a shape gets one when it comes a second time.
         NCCL needs all the ranks to do so in the same step, so they must all have the same counts.
         """
         if self._collectives and not self._collectives.in_graphs:
-            self._launch_all(counts, inputs)
+            self._launch_all(program, counts, inputs)
             return
-        shape = tuple(counts.values())
+        shape = program, *counts.values()
         if shape not in self._graphs:
             self._graphs[shape] = None
             if len(self._graphs) > _GRAPHS_KEPT and (oldest := self._graphs.popitem(last=False)[1]) is not None:
                 self._driver.discard(oldest)
-            self._launch_all(counts, inputs)
+            self._launch_all(program, counts, inputs)
             return
         if self._graphs[shape] is None:
-            self._graphs[shape] = self._driver.capture(partial(self._launch_all, counts, inputs))
+            self._graphs[shape] = self._driver.capture(partial(self._launch_all, program, counts, inputs))
         self._graphs.move_to_end(shape)
         self._driver.replay(self._graphs[shape])
 
@@ -69,14 +69,14 @@ class Program:
             if (graph := self._graphs.popitem()[1]) is not None:
                 self._driver.discard(graph)
 
-    def _launch_all(self, counts: Counts, inputs: Mapping[str, int]) -> None:
+    def _launch_all(self, program: str, counts: Counts, inputs: Mapping[str, int]) -> None:
         for name, count in counts.items():
             struct.pack_into("<i", self._cell(Argument("count", name)), 0, count)
         for name, address in inputs.items():
             struct.pack_into("<Q", self._cell(Argument("input", name)), 0, address)
         configs: dict[tuple[str, tuple[Extent, ...], bool], Handle] = {}
         after_kernel, transfers = False, list[Transfer]()
-        for launch, parameters in self._choose(counts):
+        for launch, parameters in self._choose(program, counts):
             if launch.kernel in COLLECTIVES:
                 after_kernel = False
                 transfers.append(self._transfer(launch, counts))
@@ -104,14 +104,16 @@ class Program:
         self._collectives.run(transfers)
         transfers.clear()
 
-    def _choose(self, counts: Counts) -> list[tuple[Launch, ctypes.Array[ctypes.c_void_p]]]:
-        holds = tuple(low <= counts[of] and (high is None or counts[of] <= high) for of, low, high in self._conditions)
-        if holds not in self._chosen:
-            true = {condition for condition, held in zip(self._conditions, holds, strict=True) if held}
-            self._chosen[holds] = [
-                (launch, self._bind(launch)) for launch in self._launches if true >= set(launch.when)
-            ]
-        return self._chosen[holds]
+    def _choose(self, program: str, counts: Counts) -> list[tuple[Launch, ctypes.Array[ctypes.c_void_p]]]:
+        launches = self._programs[program]
+        if program not in self._conditions:
+            self._conditions[program] = list({condition for launch in launches for condition in launch.when})
+        conditions = self._conditions[program]
+        holds = tuple(low <= counts[of] and (high is None or counts[of] <= high) for of, low, high in conditions)
+        if (program, holds) not in self._chosen:
+            true = {condition for condition, held in zip(conditions, holds, strict=True) if held}
+            self._chosen[program, holds] = [(each, self._bind(each)) for each in launches if true >= set(each.when)]
+        return self._chosen[program, holds]
 
     def _bind(self, launch: Launch) -> ctypes.Array[ctypes.c_void_p]:
         addresses = [ctypes.addressof(self._cell(argument)) for argument in launch.arguments]

@@ -3,6 +3,7 @@
 import os
 import secrets
 import signal
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -13,27 +14,33 @@ from qrun._artifact import Artifact
 from qrun._choices import Choices
 from qrun._devices.cpu_host import usable_cores
 from qrun._errors import RunError
-from qrun._plan import REPLAY, REPLAY_ROWS, Buffer, CacheGroup, Plan
+from qrun._plan import DRAFT, DRAFT_NEXT, REPLAY, REPLAY_ROWS, TEXT, VISION, Buffer, CacheGroup, Launch, Plan
 from qrun._ranks import wire
 from qrun._ranks.team import Team
 from qrun._request import Logprobs
 from qrun._split import Split
-from qrun._step import Indices, Limits, Step
+from qrun._step import Floats, Indices, Limits, Step
+from qrun._variants import PLAIN, Variant
+
+_PROGRAMS = (TEXT, VISION, DRAFT, DRAFT_NEXT)
 
 
 class Ranks:
-    def __init__(self, artifact: Artifact, device: str | None, limits_for: Callable[[str], Limits]) -> None:
+    def __init__(
+        self, artifact: Artifact, device: str | None, limits_for: Callable[[str], Limits], variant: Variant = PLAIN
+    ) -> None:
         """`limits_for` takes the target, which ranks on other hosts choose."""
         self._split, self._logprobs = artifact.split, list[Logprobs | None]()
+        self._flights: deque[list[int]] = deque()  # the ranks that have a part in each
         self.team = Team(artifact, device)
         try:
-            placed = self._invite(artifact)
+            placed = self._invite(artifact, variant)
             target, every = placed[0].target, range(self._split.ranks)
             self.limits = limits_for(target)
             # By their place in a group first, so that the routers come as several runs of the whole model's.
-            self._plans = [
-                artifact.plan(target, rank) for rank in sorted(every, key=lambda rank: rank % self._split.tp)
-            ]
+            order = sorted(every, key=lambda rank: rank % self._split.tp)
+            self._plans = [artifact.plan(target, rank, variant) for rank in order]
+            self._runners = {name: [p.rank for p in self._plans if p.programs.get(name)] for name in _PROGRAMS}
             self.plan = _whole(self._plans, self._split)
             opened: list[wire.Opened] = self.team.ask({rank: (placed, self._share(placed, rank)) for rank in every})
         except BaseException:
@@ -51,12 +58,14 @@ class Ranks:
         whole = slim = wire.frame(("submit", step))
         if step.choices:  # the others need only its flags, which shape their graphs alike
             slim = wire.frame(("submit", replace(step, choices=Choices(flags=step.choices.flags))))
-        for rank in range(self._split.ranks):
+        self._flights.append(self._runners[step.program])
+        for rank in self._flights[-1]:
             self.team.send(rank, whole if rank == self._split.sampler else slim)
 
     def collect(self) -> Indices:
-        answers: list[tuple[Indices, list[Logprobs | None]]] = self.team.ask(self._to_all("collect"))
-        sampled, self._logprobs = answers[self._split.sampler]
+        ranks = self._flights.popleft()
+        answers: list[tuple[Indices, list[Logprobs | None]]] = self.team.ask(dict.fromkeys(ranks, ("collect",)))
+        sampled, self._logprobs = answers[ranks.index(self._split.sampler)]
         return sampled
 
     def logprobs(self) -> list[Logprobs | None]:
@@ -64,6 +73,10 @@ class Ranks:
 
     def logits(self, outputs: int) -> NDArray[np.float32]:
         rows: NDArray[np.float32] = self.team.ask({self._split.sampler: ("logits", outputs)})[0]
+        return rows
+
+    def embed(self, pixels: Floats, places: Indices) -> Floats:
+        rows: Floats = self.team.ask(dict.fromkeys(self._runners[VISION], ("embed", pixels, places)))[0]
         return rows
 
     def write(self, buffer: str, values: Indices) -> None:
@@ -82,25 +95,23 @@ class Ranks:
         return np.concatenate([part.reshape(rows, -1) for part in parts], axis=1).ravel()
 
     def use(self, program: str) -> None:
-        self.team.ask(self._to_all("use", program))
+        self.team.ask(dict.fromkeys(range(self._split.ranks), ("use", program)))
 
     def close(self) -> None:
         self.team.end()
 
-    def _to_all(self, *command: object) -> dict[int, object]:
-        return dict.fromkeys(range(self._split.ranks), command)
-
     def _holders(self, buffer: str) -> list[Plan]:
         return [plan for plan in self._plans if buffer in plan.buffers]
 
-    def _invite(self, artifact: Artifact) -> list[wire.Placed]:
+    def _invite(self, artifact: Artifact, variant: Variant) -> list[wire.Placed]:
         path, key = str(artifact.path.absolute()), secrets.token_hex()
         handles_stop = callable(signal.getsignal(signal.SIGTERM))
         invitations: dict[int, object] = {}
         for rank, member in enumerate(self.team.members):
             stop_with = os.getpid() if handles_stop and member.process else 0
             where = member.target, member.device, member.nccl
-            invitations[rank] = wire.Invitation(path, artifact.manifest["sha256"], rank, *where, key, stop_with)
+            identity = path, artifact.manifest["sha256"], rank
+            invitations[rank] = wire.Invitation(*identity, *where, key, stop_with, variant)
         placed: list[wire.Placed] = self.team.ask(invitations)
         if len(targets := {each.target for each in placed}) > 1:
             raise RunError(
@@ -118,7 +129,7 @@ class Ranks:
 
 
 def _whole(plans: Sequence[Plan], split: Split) -> Plan:
-    """The caches, state and routers of all the ranks, as the plan of a device that launches nothing itself."""
+    """The caches, state, routers and launches of all the ranks, as one plan that is only to be read."""
     caches: dict[str, CacheGroup] = {}
     for name, group in (item for plan in plans for item in plan.caches.items()):
         known = caches.setdefault(name, group._replace(page_bytes=()))
@@ -127,5 +138,8 @@ def _whole(plans: Sequence[Plan], split: Split) -> Plan:
     row_bytes = sum(router.replay_bytes for router in routers)
     buffers = {REPLAY: Buffer(row_bytes, REPLAY_ROWS)} if routers else {}
     state_bytes = tuple(size for plan in plans for size in plan.state_bytes)
-    whole = plans[0]._replace(kernels={}, programs={}, rank=split.sampler)
+    programs: dict[str, tuple[Launch, ...]] = {}
+    for name, launches in (item for plan in plans for item in plan.programs.items()):
+        programs[name] = programs.get(name, ()) + launches
+    whole = plans[0]._replace(kernels={}, programs=programs, rank=split.sampler)
     return whole._replace(caches=caches, buffers=buffers, routers=routers, state_bytes=state_bytes)

@@ -106,7 +106,7 @@ def _open(leader: _Leader) -> Device:
     target, name = (
         (invited.target, str(invited.device)) if invited.target else _devices.choose(artifact, invited.device)
     )
-    image, ids, nccl = artifact.image(target, rank), {}, None
+    image, ids, nccl = artifact.image(target, rank, invited.variant), {}, None
     if name != "cpu" and invited.nccl:
         from qrun._devices.nccl import Nccl
 

@@ -7,6 +7,8 @@ import socket
 import struct
 from typing import Any, NamedTuple
 
+from qrun._variants import PLAIN, Variant
+
 BEAT_SECONDS = 1  # a busy rank says so this often
 SILENCE_SECONDS = 60  # after which the other end counts as lost
 _LENGTH = struct.Struct("<Q")
@@ -23,6 +25,7 @@ class Invitation(NamedTuple):
     nccl: bool  # if it has a GPU
     key: str  # for the ranks' own links
     stop_with: int  # a process to pass SIGTERM on to, or 0
+    variant: Variant = PLAIN
 
 
 class Placed(NamedTuple):

@@ -142,7 +142,7 @@ class EngineLink(asyncio.BufferedProtocol):
             if not (owner := live.get(key)):
                 continue
             job, index, timeline = owner
-            logprobs = all_logprobs.get(key)
+            logprobs = all_logprobs[key].pop(0) if all_logprobs.get(key) else None
             size = 2 + len(logprobs.top) if logprobs else 1
             if prefill := prefills.get(key):
                 job.prefills[index] = timeline.prefill = prefill

@@ -93,7 +93,7 @@ class Metrics:
     def _families(self, stats: Stats, model: str) -> Iterator[Metric]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        gauge, counter, guesses = GaugeMetricFamily, CounterMetricFamily, stats.guesses
         for kind, name, meaning, value in (
             (gauge, "num_requests_running", "Sequences that hold a place in the batch.", stats.running),
             (gauge, "num_requests_waiting", "Sequences that wait for one.", stats.waiting),
@@ -103,6 +103,9 @@ class Metrics:
             (counter, "prefix_cache_queries", "Prompt tokens looked up in the prefix cache.", stats.prefix_queries),
             (counter, "prefix_cache_hits", "Prompt tokens found there.", stats.prefix_hits),
             (counter, "num_preemptions", "Times that a sequence gave up its cache to another.", stats.preemptions),
+            (counter, "spec_decode_num_drafts", "Times that a sequence brought guesses to a step.", guesses.trials),
+            (counter, "spec_decode_num_draft_tokens", "Tokens that were guessed.", guesses.made),
+            (counter, "spec_decode_num_accepted_tokens", "Those that were right.", sum(guesses.accepted)),
         ):
             family = kind(f"vllm:{name}", meaning, labels=["model_name"])
             family.add_metric([model], value)
@@ -115,7 +118,11 @@ class Metrics:
         for pool, slots in stats.pools.items():
             total.add_metric([model, pool], slots.total)
             free.add_metric([model, pool], slots.free)
-        yield from (finished, total, free)
+        name = "vllm:spec_decode_num_accepted_tokens_per_pos"
+        placed = counter(name, "Right guesses, by their place in a step.", labels=["model_name", "position"])
+        for position, number in enumerate(guesses.accepted):
+            placed.add_metric([model, str(position)], number)
+        yield from (finished, total, free, placed)
         for each in vars(self).values():
             if isinstance(each, Histogram):
                 histogram = HistogramMetricFamily(f"vllm:{each.name}", each.meaning, labels=["model_name"])

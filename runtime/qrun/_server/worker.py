@@ -101,7 +101,8 @@ def run(runner: Runner, guides: GuideMaker, connection: socket.socket) -> None:
 
     scheduler, inbox, desk = runner.scheduler, Inbox(), Desk(runner.scheduler, guides)
     description, sequences = runner.device.description, runner.limits.sequences
-    ready = Ready(description, runner.target, runner.vocabulary, runner.context, sequences, runner.cache.describe())
+    sizes = runner.vocabulary, runner.context, sequences, runner.cache.describe(), runner.limits.image_tokens
+    ready = Ready(description, runner.target, *sizes)
     connection.sendall(desk.report([]) + frame(ready))
     buffer = memoryview(bytearray(READ_SIZE))  # recv would allocate and shrink one each time, fragmenting the heap
     incoming = select.poll()

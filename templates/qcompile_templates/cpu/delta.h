@@ -17,7 +17,8 @@ typedef struct {
     const float *convolution;  // [head][tap][channel]
     const float *rates, *decay_bias, *norm;
     u8 *state;
-    const int32_t *starts, *seats, *lengths;
+    const int32_t *starts, *seats, *lengths, *forks;
+    i64 forking;
     i64 key_heads, key_size, key_pitch, value_heads, value_size, value_pitch, head_pitch, taps, tiled;
     i64 output_pitch, mixed_pitch, source_pitch, seat_bytes;
     double epsilon;
@@ -26,6 +27,16 @@ typedef struct {
 INLINE i64 channels_of(const Delta *a) { return 2 * a->key_heads * a->key_pitch + a->value_heads * a->value_pitch; }
 INLINE i64 gate_column(const Delta *a) { return 2 * a->key_heads * a->key_size + a->value_heads * a->value_size; }
 INLINE float *seat_of(const Delta *a, i64 sequence) { return (float *)(a->state + a->seats[sequence] * a->seat_bytes); }
+
+// Where a part of the sequence's seat is to be kept as it is after this token, if anywhere.
+INLINE float *fork_of(const Delta *a, i64 sequence, i64 token, float *part) {
+    if (!a->forking || a->forks[token] < 0) return 0;
+    return (float *)((u8 *)part + (a->forks[token] - a->seats[sequence]) * a->seat_bytes);
+}
+
+INLINE void keep(float *to, const float *from, i64 size) {
+    for (i64 i = 0; i < size; i += LANES) store(to + i, load(from + i));
+}
 
 INLINE void clear(float *to, i64 size) {
     for (i64 i = 0; i < size; i += LANES) store(to + i, 0.0f);
@@ -68,7 +79,8 @@ KERNEL convolve(const Delta *a, i64 head, i64 sequence) {
     for (i64 token = first; token < stop; token++) {
         for (i64 tap = 1; tap < taps; tap++) inputs[tap - 1] = inputs[tap];
         inputs[taps - 1] = source + token * a->source_pitch;
-        float *to = a->mixed + token * a->mixed_pitch + channel;
+        float *to = a->mixed + token * a->mixed_pitch + channel, *fork = fork_of(a, sequence, token, history);
+        for (i64 tap = 1; fork && tap < taps; tap++) keep(fork + (tap - 1) * pitch, inputs[tap], size);
         vf squares = 0;
         for (i64 i = 0; i < size; i += LANES) {
             vf sum = 0;
@@ -83,8 +95,7 @@ KERNEL convolve(const Delta *a, i64 head, i64 sequence) {
         if (head < a->key_heads) factor /= __builtin_sqrtf(size);
         for (i64 i = 0; i < size; i += LANES) store(to + i, load(to + i) * factor);
     }
-    for (i64 tap = 1; tap < taps; tap++)
-        for (i64 i = 0; i < size; i += LANES) store(history + (tap - 1) * pitch + i, load(inputs[tap] + i));
+    for (i64 tap = 1; tap < taps; tap++) keep(history + (tap - 1) * pitch, inputs[tap], size);
 }
 
 // One token's update of a strip. Its result replaces `values`. Both products are with the old state, which takes
@@ -128,6 +139,8 @@ KERNEL recur(const Delta *a, i64 head, i64 sequence) {
             update_strip(state + left * a->key_size, values, row + query, row + key, a->key_size, row[decay],
                          row[decay + a->head_pitch]);
             UNROLL for (int i = 0; i < STRIP; i += LANES) store(row + value + left + i, load(values + i));
+            float *fork = fork_of(a, sequence, token, state + left * a->key_size);
+            if (fork) keep(fork, state + left * a->key_size, a->key_size * STRIP);
         }
     }
     for (i64 token = first; token < stop; token++) {

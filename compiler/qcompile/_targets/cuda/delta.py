@@ -33,8 +33,10 @@ def recur(program: Program, stage: DeltaStage) -> None:
 
     for to in program.operands(stage.output):
         arguments = [*constants, *norm, step_input("short_spans"), source, seats, to.buffer, to.lane_order]
-        grid = [heads, Extent(by="short_spans")]
-        program.launch(delta.decode(s, dtype), arguments, grid, to.when, Condition("short_spans", 1))
+        grid, short = [heads, Extent(by="short_spans")], (to.when, Condition("short_spans", 1))
+        program.launch(delta.decode(s, dtype), arguments, grid, *short, Condition("forks", 0, 0))
+        forking = delta.decode(s, dtype, forking=True)
+        program.launch(forking, [*arguments, step_input("forks")], grid, *short, Condition("forks", 1))
 
     scratch = [program.buffer(f"delta.{name}.{size}", Buffer(size, "tokens")) for name, size in s.scratch_bytes.items()]
     spans, chunks, each_chunk = step_input("long_spans"), step_input("chunks"), Extent(by="chunks")

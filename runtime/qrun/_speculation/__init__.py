@@ -1,0 +1,1 @@
+"""Guess a sequence's next tokens, and check them all in one step."""
