@@ -106,15 +106,15 @@ def _load(elf: bytes, base: int) -> tuple[bytearray, dict[str, int]]:
 
 
 class _Device(cpu.CpuDevice):
-    def submit(self, step: Any) -> None:
-        self._pool.run = self._run
-        super().submit(step)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._pool.run = self._emulate
 
-    def _run(self, program: Any) -> None:
+    def _emulate(self, program: Any) -> None:
         library, pool = self._pool.library, np.zeros(_POOL_BYTES, np.uint8)
         data = [pool, self._weights.memory, *self._buffers.values(), *self._inputs.values(), self._choices]
         data += [*self._states, *(layer for group in self._caches.values() for layer in group), program._counts]
-        data += [np.frombuffer(total, np.int64) for total in program._sums.values()]
+        data += [self._patch_places, *(np.frombuffer(total, np.int64) for total in program._sums.values())]
         arguments = pool.ctypes.data, self._pool.threads, *program.native
         tables = program._arguments, *program._tables
         library.guest.call(library.symbols["pool_run"], *arguments, data=data, tables=tables)

@@ -24,6 +24,8 @@ ROW_RUN = 16  # rows in one task of a kernel that works row by row
 EPILOGUES = ("store", "add", "gate")
 DELTA_COLUMNS = 64  # a recurrent state's columns are padded to this, the widest strip
 MOST_TAPS = 64
+PATCH_QUERIES = 128  # in one task of a tower's attention
+LARGEST_PATCH_HEAD = 512  # that task keeps its queries on the stack, and sums a score in one float32 chain
 POOL_FILE = "pool.so"
 
 Walk = Literal["project", "project_heads", "project_experts"]  # how tasks map to panels and rows; they share tiles
@@ -161,6 +163,9 @@ class Library:
             **{f"EPILOGUE_{name.upper()}": number for number, name in enumerate(EPILOGUES)},
             **{f"USES_{name}": 1 for name in sorted(self._used)},
         }
+        if "vision" in self._used:
+            constants |= {"PATCH_QUERIES": PATCH_QUERIES, "LARGEST_PATCH_HEAD": LARGEST_PATCH_HEAD}
+            constants |= zip(("PATCH_TILE_ROWS", "PATCH_TILE_VECTORS"), instructions.attention_tile, strict=True)
         layouts = sorted((self._projected | self._embedded).items())
         walks = {name: sorted(walk for owner, walk in self._walks if owner == name) for name, _ in layouts}
         shapes = sorted(self._attentions, key=lambda shape: shape.name)
