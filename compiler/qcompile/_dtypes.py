@@ -74,7 +74,7 @@ class Dtypes:
 
     def of(self, program: str) -> "Dtypes":
         own = self.others.get(program, self)
-        return replace(self, edges=own.edges, cache=own.cache, others={})
+        return replace(self, edges=own.edges, cache=own.cache, fp8=self.fp8 and program != VISION, others={})
 
     def renamed(self, values: Mapping[Value, Value]) -> "Dtypes":
         """For a graph that has these values in place of its own."""

@@ -10,8 +10,9 @@ from qcompile._program import Program
 from qcompile._progress import Progress
 from qcompile._tune.tuner import Settings, Tuner
 from qrun import RunError, load
-from qrun._artifact import REPORT, WEIGHT_ALIGNMENT, Artifact
+from qrun._artifact import FP8, REPORT, WEIGHT_ALIGNMENT, Artifact
 from qrun._ranks import placement
+from qrun._variants import Variant
 from qrun._version import VERSION
 
 
@@ -49,17 +50,18 @@ def _restore(artifact: Artifact, target: str, settings: Settings) -> Program:
         "It still runs as it is. To tune it, compile its model again."
     )
     split = artifact.split
-    images = [artifact.image(target, rank) for rank in range(split.ranks)]
     try:
         files = (_stages_file.stages_file(target, split.suffix(rank)) for rank in range(split.ranks))
         stages = [_stages_file.from_bytes(artifact.read(file)) for file in files]
     except (FileNotFoundError, LookupError, TypeError):
         raise refusal from None
-    plan = images[0].plan
+    plan = artifact.plan(target)
     program = _program.lower(Tuner(target, settings), Dtypes({}, "f16", ()), stages, plan.long_rope, plan.ptx, split)
-    for image, rank in zip(images, program.ranks, strict=True):
+    for index, rank in enumerate(program.ranks):
+        images = (artifact.image(target, index, Variant(fp8=end == FP8, draft=True)) for end in rank.variants)
+        tensors = {name: span for image in images for name, span in image.tensors.items()}
         for name, packed in rank.weights:
-            start, stop = image.tensors.get(name, (0, 0))
+            start, stop = tensors.get(name, (0, 0))
             if not 0 <= stop - start - packed.size < WEIGHT_ALIGNMENT:
                 raise refusal
     return program

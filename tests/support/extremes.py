@@ -10,7 +10,7 @@ from qcompile_kernels.encoding import Block, Encoding
 LARGE = 2.0**18
 
 
-def _times(matrix, factor):
+def times(matrix, factor):
     block = matrix.read(0, matrix.rows)
     if matrix.encoding.quantized:
         encoding = replace(matrix.encoding, scale="f32")
@@ -27,7 +27,7 @@ def stretched(graph, factor=LARGE):
 
     def part(affine, source, grows):
         bias = None if affine.bias is None else affine.bias * np.float32(factor if grows else 1)
-        return Affine(_times(affine.weight, factor ** (grows - source)), bias)
+        return Affine(times(affine.weight, factor ** (grows - source)), bias)
 
     for operation in graph.operations:
         name = operation.output.name

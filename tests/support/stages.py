@@ -1,7 +1,9 @@
 """The stages as their docstrings define them, in float64, with equal edges sharing storage."""
 
+import math
 import queue
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 
@@ -127,11 +129,48 @@ def mix(stage, source, logits):
     return result
 
 
+class Patches(NamedTuple):
+    pixels: np.ndarray
+    places: np.ndarray
+    tokens: int
+
+
+def see(stage, source, image):
+    """The result of one of a tower's own stages, or for a PlaceStage what it adds."""
+    match stage:
+        case _stages.PixelsStage():
+            return image.pixels
+        case _stages.PlaceStage():
+            side = len(stage.table)
+            at = image.places[:, :2] * (side - 1) / np.maximum(image.places[:, 2:] - 1, 1)
+            rows, columns = np.maximum(1 - np.abs(at.T[..., None] - np.arange(side)), 0)
+            return np.einsum("pr,pc,rcw->pw", rows, columns, stage.table)
+        case _stages.LayerNormStage():
+            centred = source - source.mean(-1, keepdims=True)
+            return rms_norm(centred, stage.scaling.weight, stage.scaling.epsilon) + stage.bias
+        case _stages.PatchAttendStage():
+            query, key, value = source.reshape(len(source), 3, stage.heads, -1).transpose(1, 2, 0, 3)
+            if stage.frequencies is not None:
+                factors = np.exp(1j * image.places[:, :2, None] * stage.frequencies).reshape(len(source), -1)
+                half = stage.head_size // 2
+                query, key = ((x[..., :half] + 1j * x[..., half:]) * factors for x in (query, key))
+            weights = np.exp((query @ key.conj().swapaxes(1, 2)).real * stage.scale)
+            return (weights @ value / weights.sum(-1, keepdims=True)).swapaxes(0, 1)
+        case _stages.ActivateStage(kind="gelu"):
+            return source / 2 * (1 + np.vectorize(math.erf)(source / 2**0.5)) * stage.gain
+        case _stages.ActivateStage():
+            return activate(stage.kind, source, stage.gain)
+        case _stages.PoolStage():
+            return source.reshape(-1, stage.count, source.shape[1]).mean(1)
+
+
 def interpret(stages, tokens, long_rope=False, watch=lambda stage, buffers: None, exchange=None):
-    """`exchange` carries out a CollectiveStage on an array, in place."""
+    """`exchange` carries out a CollectiveStage on an array, in place. A tower takes Patches for `tokens`."""
     buffers = {}
+    rows = {"patches": len(tokens.pixels), "image_tokens": tokens.tokens} if isinstance(tokens, Patches) else {}
     for stage in stages:
-        output = buffers.setdefault(stage.output, np.full((len(tokens), stage.output.width), np.nan))
+        shape = rows.get(stage.output.rows, len(tokens)), stage.output.width
+        output = buffers.setdefault(stage.output, np.full(shape, np.nan))
         source = buffers[stage.source] if getattr(stage, "source", None) else None
         match stage:
             case _stages.CollectiveStage():
@@ -173,6 +212,10 @@ def interpret(stages, tokens, long_rope=False, watch=lambda stage, buffers: None
                     output += y
                 else:
                     output[:, stage.column : stage.column + y.shape[1]] = y
+            case _stages.PlaceStage():
+                output += see(stage, source, tokens)
+            case _ if rows:
+                output[:] = see(stage, source, tokens).reshape(shape)
         watch(stage, buffers)
     results = [stage.output for stage in stages if stage.output != _stages.SAMPLED]
     return buffers[results[-1]]

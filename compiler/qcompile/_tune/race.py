@@ -165,10 +165,12 @@ def _name(question: Question, choice: object) -> str:
 
 def _launches(plan: Plan, tokens: int) -> tuple[Launch, ...]:
     """Those that a step of so many tokens, and no outputs, may run."""
-    counts = {"tokens": tokens, "outputs": 0, "adjusted": 0, "scored": 0} | ({"tiles": 0} if tokens < 2 else {})
+    counts = {"tokens": tokens} | dict.fromkeys(("outputs", "adjusted", "scored", "spliced", "forks", "pairs"), 0)
+    counts |= {"tiles": 0} if tokens < 2 else {}
 
     def may_run(launch: Launch) -> bool:
-        return all(low <= counts[of] <= (high or math.inf) for of, low, high in launch.when if of in counts)
+        known = (when for when in launch.when if when.of in counts)
+        return all(low <= counts[of] <= (math.inf if high is None else high) for of, low, high in known)
 
     return tuple(filter(may_run, plan.programs["text"])) if tokens else ()
 
