@@ -10,13 +10,15 @@ from typing import Any
 from unittest.mock import patch
 
 import click
+import numpy as np
 
 from qcompile._tune.steps import make_step, require_room, seconds_per_step
 from qrun._artifact import Artifact, Image
 from qrun._devices.cuda import CudaDevice
 from qrun._devices.cuda_program import Counts, Program
 from qrun._plan import COLLECTIVES, Launch, Plan
-from qrun._step import Limits, Step
+from qrun._step import SAMPLING, Limits, Step
+from qrun._variants import Variant
 
 SECONDS = 0.2
 
@@ -60,7 +62,7 @@ def print_trace(device: CudaDevice, image: Image, step: Step) -> None:
     events = [driver._create("cuEventCreate", "cuEventDestroy", 0) for _ in range(len(chosen) + 1)]
     program, launch = device._program, driver.launch
 
-    def run(counts: Counts, inputs: Mapping[str, int]) -> None:
+    def run(counts: Counts, inputs: Mapping[str, int], name: str) -> None:
         ends = iter(events)
 
         def launch_and_record(*arguments: Any) -> None:
@@ -69,7 +71,7 @@ def print_trace(device: CudaDevice, image: Image, step: Step) -> None:
 
         driver.record(next(ends))
         with patch.object(driver, "launch", launch_and_record):
-            program._launch_all(counts, inputs)
+            program._launch_all(name, counts, inputs)
 
     with patch.object(program, "run", run):
         seconds_per_step(device, step, 3 * SECONDS)
@@ -92,18 +94,28 @@ def fill_cache(device: CudaDevice, plan: Plan, tokens: int) -> None:
         device.collect()
 
 
+def with_guesses(step: Step, plan: Plan) -> Step:
+    """Every token is sampled, and a recurrent state is kept before each guess."""
+    rows, sequences = np.arange(len(step.tokens), dtype=np.int32), len(step.seats)
+    forks = np.where(np.isin(rows, step.output_rows), np.int32(-1), rows + sequences)[: None if plan.state_bytes else 0]
+    sampling = np.zeros(len(rows), SAMPLING)
+    return dataclasses.replace(step, output_rows=rows, sampling=sampling, guesses=len(rows) - sequences, forks=forks)
+
+
 @click.command()
 @click.argument("artifact", type=click.Path(exists=True, path_type=Path))
 @click.argument("shapes", nargs=-1)
 @click.option("--profile", is_flag=True, help="Also show what each kernel adds.")
 @click.option("--target", default="sm90", show_default=True, help="An older card's needs --ptx in the build.")
-def main(artifact: Path, shapes: tuple[str, ...], profile: bool, target: str) -> None:
+@click.option("--guesses", is_flag=True, help="Take all but the first of each sequence's new tokens as guesses.")
+@click.option("--fp8-cache", is_flag=True, help="As with --kv-cache-dtype fp8.")
+def main(artifact: Path, shapes: tuple[str, ...], profile: bool, target: str, guesses: bool, fp8_cache: bool) -> None:
     """SHAPES are SEQUENCES,NEW_TOKENS,CONTEXT; the default is 1,1,1024 and 1,1024,1024.
 
     Of a split artifact it times the first rank alone, without its collectives.
     """
     sizes = [tuple(map(int, shape.split(","))) for shape in shapes or ("1,1,1024", "1,1024,1024")]
-    image = Artifact(artifact).image(target)
+    image = Artifact(artifact).image(target, 0, Variant(fp8=fp8_cache))
     own = tuple(launch for launch in image.plan.programs["text"] if launch.kernel not in COLLECTIVES)
     image = dataclasses.replace(image, plan=image.plan._replace(programs={"text": own}))
     page_tokens = image.plan.caches["kv"].page_tokens
@@ -113,6 +125,7 @@ def main(artifact: Path, shapes: tuple[str, ...], profile: bool, target: str) ->
     fill_cache(device, image.plan, max(sequences * (context + page_tokens) for sequences, _, context in sizes))
     for sequences, new, context in sizes:
         step = make_step(image.plan, sequences, new, context)
+        step = with_guesses(step, image.plan) if guesses and new > 1 else step
         seconds_per_step(device, step, SECONDS)  # until the clock settles under the power limit
         seconds = seconds_per_step(device, step, SECONDS)
         print(

@@ -79,6 +79,8 @@ class Head(Speculator):
             rates, accepted = self._rates[sequence], sequence.length - length
             for depth in range(min(count, accepted + 1)):
                 rates[depth] += _LEARNING * ((depth < accepted) - rates[depth])
+            if accepted == count < len(rates):  # or it would never learn that one more pays
+                rates[count] += _LEARNING / 2 * (rates[count - 1] - rates[count])
 
     def _chances(self, sequence: Sequence) -> list[float]:
         return self._rates[sequence] if sequence in self._followed else []

@@ -11,7 +11,7 @@ from qrun._step import Device, Limits
 _SHORTEST, _LONGEST = 2, 32  # matches, in tokens
 _FARTHEST = 1 << 16  # a search that finds nothing reads this many tokens
 # How often the next token is right, by the bit length of a match's length. Each sequence corrects these for itself.
-_PRIORS = (0.0, 0.0, 0.3, 0.55, 0.75, 0.88, 0.94)
+_PRIORS = (0.0, 0.0, 0.4, 0.6, 0.82, 0.93, 0.96)
 _PRIOR_WEIGHT, _MEMORY = 6, 32  # in tokens
 _CODES = 0x110000  # ids beyond these share a character, which only makes a guess worse
 
