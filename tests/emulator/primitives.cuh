@@ -155,11 +155,13 @@ struct Half {
 typedef Half<10, 15> f16;
 typedef Half<7, 127> bf16;
 
+// Only cards from sm89 on read the two codes for NaN as that. Kernels can rely on neither way, so this has one of each.
 inline u32 f16_from_e4m3(u32 bytes) {
   float values[2];
   for (int i = 0; i < 2; i++, bytes >>= 8) {
     const int exponent = bytes >> 3 & 15, mantissa = bytes & 7;
     values[i] = (bytes & 128 ? -1 : 1) * (exponent ? ldexpf(8 + mantissa, exponent - 10) : ldexpf(mantissa, -9));
+    if (u8(bytes) == 0xff) values[i] = __builtin_nanf("");
   }
   return f16::pack(values[0], values[1]);
 }

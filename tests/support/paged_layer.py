@@ -1,5 +1,6 @@
 """Runs the CUDA launches of one attention stage, on scattered pages and with NaN wherever nothing was written."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -30,9 +31,13 @@ def lower(stage, card="sm90"):
 
 
 class PagedLayer:
-    """Holds sequences of these lengths, with random sources. Those in `long` take the long rope."""
+    """Holds sequences of these lengths, with random sources. Those in `long` take the long rope.
 
-    def __init__(self, rig, stage, lengths, long=()):
+    `layouts` has the Layout of each sequence that holds images. If `verifying` is set, short tokens go in pairs.
+    """
+
+    def __init__(self, rig, stage, lengths, long=(), layouts=None):
+        self.layouts, self.verifying = layouts or {}, False
         self.rig, self.stage, self.program, self.long = rig, on_card(stage, rig.card), lower(stage, rig.card), long
         rng, counts = np.random.default_rng(0), [-(-length // PAGE_TOKENS) for length in lengths]
         self.sources = [rng.standard_normal((length, stage.source.width), np.float32) for length in lengths]
@@ -47,13 +52,18 @@ class PagedLayer:
 
     def fill(self):
         """Cache every sequence whole, without attending."""
-        self.step([(i, 0, len(source)) for i, source in enumerate(self.sources)], self.program.launches[:1])
+        ropes = [launch for launch in self.program.launches if "rope" in launch.kernel]
+        self.step([(i, 0, len(source)) for i, source in enumerate(self.sources)], ropes)
 
     def step(self, pieces, launches=None):
         """Each piece is a sequence, and the start and stop of its tokens. Returns their results."""
         program, stage, inputs = self.program, self.stage, self._inputs(pieces)
         tokens = len(inputs["positions"])
         counts = {"tokens": tokens, "short_tokens": len(inputs["short_rows"]), "tiles": len(inputs["tiles"])}
+        counts["pairs"] = len(inputs["pairs"]) * self.verifying
+        counts["spliced"] = sum((self.layouts[i].images[a:b] >= 0).sum() for i, a, b in pieces if i in self.layouts)
+        if not counts["spliced"]:
+            del inputs["places"], inputs["sights"]
         decode = tokens <= DECODE_TOKENS
         source, output = program.edge(stage.source).name, program.edge(stage.output, decode).name
         buffers = {
@@ -73,7 +83,7 @@ class PagedLayer:
             return counts[name] if kind == "count" else values[name]
 
         for launch in launches or program.launches:
-            if all(low <= counts[of] <= (high or np.inf) for of, low, high in launch.when):
+            if all(low <= counts[of] <= (np.inf if high is None else high) for of, low, high in launch.when):
                 grid = [size * -(-counts.get(by, 1) // per) + plus for size, by, per, plus in launch.grid]
                 self.rig.launch(program.kernels[launch.kernel], grid, *(value_of(*a) for a in launch.arguments))
 
@@ -84,24 +94,28 @@ class PagedLayer:
         return got[:tokens, : stage.output.width]
 
     def _inputs(self, pieces):
-        lists = {
-            name: [] for name in ("positions", "slots", "page_starts", "pages", "long_ropes", "short_rows", "tiles")
-        }
+        lists = defaultdict(list, short_rows=[], tiles=[], pairs=[])
         for i, start, stop in pieces:
             first, count, positions = len(lists["positions"]), stop - start, np.arange(start, stop)
             freed = max(start + 1 - self.window, 0) // PAGE_TOKENS if self.window else 0
-            lists["positions"] += list(positions)
+            axes, sights = np.stack([positions] * 3, 1), np.stack([positions, positions + 1], 1)
+            if i in self.layouts:
+                axes, _, sights = (each[start:stop] for each in self.layouts[i])
+            lists["lengths"] += list(positions + 1)
+            lists["positions"] += list(axes[:, 0])
+            lists["places"] += list(axes[:, 1:])
+            lists["sights"] += list(sights)
             lists["slots"] += list(self.tables[i][positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS)
             lists["page_starts"] += [len(lists["pages"]) + 1 - freed] * count
             lists["pages"] += [0, *self.tables[i][freed : -(-stop // PAGE_TOKENS)], 0]
             lists["long_ropes"] += [i in self.long] * count
             if count <= self.program.short_limit:
                 lists["short_rows"] += range(first, first + count)
+                lists["pairs"] += [(first + at, first + min(at + 1, count - 1)) for at in range(0, count, 2)]
             else:
                 lists["tiles"] += [(first + at, min(count - at, TILE_TOKENS)) for at in range(0, count, TILE_TOKENS)]
         prefix = {name: "window_" for name in ("slots", "page_starts", "pages") if self.window}
-        inputs = {prefix.get(name, "") + name: np.array(values, np.int32) for name, values in lists.items()}
-        return inputs | {"lengths": inputs["positions"] + 1}
+        return {prefix.get(name, "") + name: np.array(values, np.int32) for name, values in lists.items()}
 
     def errors(self, pieces, wanted, heads):
         """Of each token's heads in this step, relative to their length. `wanted` has each sequence's true results."""

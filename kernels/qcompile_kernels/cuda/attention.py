@@ -1,7 +1,7 @@
 """Attention over the paged cache: the cache write, split decode attention, and flash attention for prefill."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import ClassVar
 
@@ -34,6 +34,17 @@ class Heads:
     gated: bool = False
     tuned_shares: int = 0
     chip: Chip = HOPPER
+    fp8: bool = False  # whether the cache holds keys and values as E4M3
+
+    @property
+    def stored(self) -> str:
+        """The C type of the cache's elements."""
+        return "u8" if self.fp8 else "u16"
+
+    @property
+    def pairs_fit(self) -> bool:
+        """Whether a decode block has room for two tokens' heads. Under a window, their splits would not line up."""
+        return self.heads <= 4 * self.kv_heads and not self.window
 
     @property
     def filling_blocks(self) -> int:
@@ -46,7 +57,7 @@ class Heads:
 
     @property
     def page_bytes(self) -> int:
-        return self.kv_heads * 2 * PAGE_TOKENS * self.padded * 2
+        return self.kv_heads * 2 * PAGE_TOKENS * self.padded * (1 if self.fp8 else 2)
 
     @property
     def batches(self) -> int:
@@ -104,20 +115,20 @@ class Splitting:
 
 
 @cache
-def rope(h: Heads, rotated: int, gain: float = 1.0, long: bool = False) -> Unbuilt:
+def rope(h: Heads, rotated: int, gain: float = 1.0, long: bool = False, axes: bool = False) -> Unbuilt:
     sizes = {"rotated": rotated, "source_pitch": h.source_pitch, "warps": ROPE_WARPS, "page_tokens": PAGE_TOKENS}
-    return from_template("rope", "rope", ROPE_WARPS * 32, 0, h=h, gain=float(gain), long=long, **sizes)
+    return from_template("rope", "rope", ROPE_WARPS * 32, 0, h=h, gain=float(gain), long=long, axes=axes, **sizes)
 
 
 @cache
-def attend(h: Heads, warps: int = DECODE_WARPS) -> Unbuilt:
+def attend(h: Heads, warps: int = DECODE_WARPS, paired: bool = False, mutual: bool = False) -> Unbuilt:
     """`merge` can follow only the usual number of warps."""
-    return split_kernel("attend", warps * 32, h, h.shares, warps=warps)
+    return split_kernel("attend", warps * 32, h, h.shares, warps=warps, paired=paired, mutual=mutual)
 
 
 @cache
 def merge(h: Heads) -> Unbuilt:
-    return split_kernel("merge", h.padded, h, h.shares)
+    return split_kernel("merge", h.padded, replace(h, fp8=False), h.shares)
 
 
 def split_kernel(name: str, threads: int, h: Heads, shares: int, **parameters: object) -> Unbuilt:
@@ -140,7 +151,7 @@ def flash_ring(h: Heads) -> Unbuilt:
 
 
 @cache
-def mma_flash(h: Heads) -> Unbuilt:
+def mma_flash(h: Heads, mutual: bool = False) -> Unbuilt:
     """A warp's queries, sums and scores must fit its registers."""
     wide = h.padded > 128
     keys = (32 if wide else 64) // (1 if h.chip.native_mma else 2)
@@ -150,7 +161,7 @@ def mma_flash(h: Heads) -> Unbuilt:
         "page_tokens": PAGE_TOKENS,
         "output_pitch": pitch(h.heads * h.size),
     }
-    return from_template("mma_flash", "mma_flash", TILE_TOKENS * 2, 0, h=h, **sizes)
+    return from_template("mma_flash", "mma_flash", TILE_TOKENS * 2, 0, h=h, mutual=mutual, **sizes)
 
 
 def mma_flash_blocks(h: Heads) -> int:

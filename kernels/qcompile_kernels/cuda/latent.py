@@ -33,6 +33,12 @@ class Latents:
     dtype: Float  # of the queries, the cache and both matrices
     output_dtype: Float
     chip: Chip = HOPPER
+    fp8: bool = False  # whether the cache is E4M3 instead
+
+    @property
+    def has_flash(self) -> bool:
+        """Otherwise decode's kernels also prefill. Other cards' shared memory has room for only 16 rows of queries."""
+        return self.chip.hopper and not self.fp8
 
     @property
     def padded_rank(self) -> int:
@@ -56,12 +62,12 @@ class Latents:
 
     @property
     def page_bytes(self) -> int:
-        return PAGE_TOKENS * (self.padded_rank + self.padded_turned) * 2
+        return PAGE_TOKENS * (self.padded_rank + self.padded_turned) * (1 if self.fp8 else 2)
 
     @property
     def absorbed(self) -> Heads:
         """Between the two matrices, this is attention with one KV head."""
-        return Heads(self.heads, 1, self.padded_rank, self.dtype, self.dtype, chip=self.chip)
+        return Heads(self.heads, 1, self.padded_rank, self.dtype, self.dtype, chip=self.chip, fp8=self.fp8)
 
     @property
     def batches(self) -> int:
@@ -82,7 +88,7 @@ def pack(block: Block, rows: int, padded_rows: int, padded_columns: int) -> Arra
 
 @cache
 def rope(latent: Latents) -> Unbuilt:
-    return from_template("latent_rope", "latent_rope", attention.ROPE_WARPS * 32, latent=latent)
+    return from_template("latent_rope", "latent_rope", attention.ROPE_WARPS * 32, latent=latent, h=latent.absorbed)
 
 
 @cache

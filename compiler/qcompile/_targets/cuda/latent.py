@@ -21,10 +21,12 @@ _PLAIN_ORDER = Argument("int", value=0)
 def attend(program: Program, stage: LatentStage) -> None:
     latent, dtypes = stage.latent, (stage.cache_dtype, stage.output.dtype)
     _check_sizes(program, latent)
-    shape = Latents(latent.heads, latent.rank, latent.plain, latent.turned, latent.value_size, *dtypes, program.chip)
+    sizes = latent.heads, latent.rank, latent.plain, latent.turned, latent.value_size
+    shape = Latents(*sizes, *dtypes, program.chip, fp8=stage.fp8_scale is not None)
+    fp8_scale = [] if stage.fp8_scale is None else [Argument("float", value=stage.fp8_scale)]
     key_up = _matrix(program, shape, latent.key_up, shape.padded_rank, shape.padded_plain)
     value_up = _matrix(program, shape, latent.value_up, shape.padded_value, shape.padded_rank)
-    cache = program.cache(shape.page_bytes, shape.dtype)
+    cache = program.cache(shape.page_bytes, "e4m3" if shape.fp8 else shape.dtype)
     query_size = shape.padded_plain + shape.padded_turned
     queries = program.buffer(f"queries.{shape.heads}x{query_size}", Buffer(shape.heads * query_size * 2, "tokens"))
 
@@ -32,11 +34,19 @@ def attend(program: Program, stage: LatentStage) -> None:
     constants += [program.vector("norm", latent.norm), Argument("float", value=latent.epsilon)]
     program.launch(
         kernels.rope(shape),
-        [*constants, step_input("positions"), step_input("slots"), program.edge(stage.source), queries, cache],
+        [
+            *constants,
+            step_input("positions"),
+            step_input("slots"),
+            program.edge(stage.source),
+            queries,
+            cache,
+            *fp8_scale,
+        ],
         [Extent(by="tokens"), Extent(-(-(shape.heads + 1) // ROPE_WARPS))],
     )
 
-    scale = Argument("float", value=latent.scale * math.log2(math.e))
+    scale = Argument("float", value=latent.scale * (stage.fp8_scale or 1) * math.log2(math.e))
     context = [step_input("lengths"), step_input("page_starts"), step_input("pages"), queries, cache, scale]
     short = [step_input("short_rows"), Argument("count", "short_tokens")]
     some = Condition("short_tokens", 1)
@@ -44,12 +54,12 @@ def attend(program: Program, stage: LatentStage) -> None:
     absorbed = program.buffer(f"absorbed.{h.heads}x{h.padded}", Buffer(h.heads * h.padded * 2, "tokens"))
     arguments = [key_up, *short, queries, absorbed, _PLAIN_ORDER]
     program.launch(kernels.absorb(shape), arguments, _by_head_grid(shape, shape.padded_rank), some)
-    _decode(program, shape, short, context, absorbed)
+    _decode(program, shape, short, context, absorbed, fp8_scale)
     for to in program.operands(stage.output):
         arguments = [value_up, *short, absorbed, to.buffer, to.lane_order]
         program.launch(kernels.expand(shape), arguments, _by_head_grid(shape, shape.value_size), to.when, some)
 
-    if not program.chip.hopper:  # shared memory has no room for more than decode's 16 rows of queries
+    if not shape.has_flash:
         program.short_limit = _EVERY_LENGTH
         return
     arguments = [key_up, value_up, step_input("tiles"), *context, absorbed, program.edge(stage.output)]
@@ -58,7 +68,12 @@ def attend(program: Program, stage: LatentStage) -> None:
 
 
 def _decode(
-    program: Program, shape: Latents, short: list[Argument], context: list[Argument], absorbed: Argument
+    program: Program,
+    shape: Latents,
+    short: list[Argument],
+    context: list[Argument],
+    absorbed: Argument,
+    fp8_scale: list[Argument],
 ) -> None:
     """Replaces the short sequences' absorbed queries with their weighted sums of latents."""
     shares, size = shape.shares, shape.absorbed.partial_bytes
@@ -66,8 +81,8 @@ def _decode(
     each_token, batches = Extent(by="short_tokens"), Extent(shape.batches)
     split, whole = Condition("short_tokens", 1, shares // 2), Condition("short_tokens", shares // 2 + 1)
     for jobs, when in ((each_token, whole), (Extent(shares), split)):
-        grid = [batches, jobs] if program.chip.hopper else [jobs, batches]
-        program.launch(kernels.attend(shape), [*short, *context, *results], grid, when)
+        grid = [batches, jobs] if shape.has_flash else [jobs, batches]
+        program.launch(kernels.attend(shape), [*short, *context, *results, *fp8_scale], grid, when)
     arguments = [*short, step_input("lengths"), *results, _PLAIN_ORDER]
     program.launch(kernels.merge(shape), arguments, [each_token, Extent(shape.heads)], split)
 
