@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 
 
@@ -48,6 +50,22 @@ def server(artifact):
     with Server(artifact, "--threads", 1, "--max-num-batched-tokens", 32) as running:
         yield running
         assert "Traceback" not in running.log
+
+
+@pytest.fixture(scope="package")
+def seeing(tmp_path_factory):
+    """A tiny Qwen3.5 with a tower, and its artifact."""
+    import qcompile
+    from qcompile._targets import usual_card
+    from qcompile_kernels.cpu.library import MACHINES
+    from support import towers
+
+    case = towers.qwen35(tmp_path_factory.mktemp("serve") / "seeing")
+    machine, best = usual_card("cpu").capability.split("-")
+    own = {machine: tuple(each for each in MACHINES[machine] if each.name == best)}
+    with mock.patch.dict(MACHINES, own, clear=True):  # as one_instruction_set does, for a single test
+        qcompile.compile(case.path, target="cpu", output=case.path.with_name("artifact"))
+    return case, case.path.with_name("artifact")
 
 
 @pytest.fixture(scope="package")

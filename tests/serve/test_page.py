@@ -7,6 +7,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from support.images import data_url, noise, saved
 from support.serving import PACED_QRUN, Server, wait_until
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -103,3 +104,36 @@ def test_a_refused_message_shows_the_cause_and_is_not_lost(page):
     expect(page.get_by_role("alert")).to_contain_text("maximum context length")
     expect(page.get_by_label("Message")).to_have_value(text)
     assert page.locator("article").count() == 0
+    expect(page.get_by_role("button", name="Add image")).to_be_hidden()
+
+
+GIVE_FILE = """async ([kind, name, bytes]) => {
+  const files = new DataTransfer();
+  files.items.add(new File([new Uint8Array(bytes)], name, { type: "image/png" }));
+  const event = kind === "paste" ? new ClipboardEvent(kind, { clipboardData: files, bubbles: true })
+    : new DragEvent(kind, { dataTransfer: files, bubbles: true, cancelable: true });
+  document.getElementById("text").dispatchEvent(event);
+}"""
+
+
+def test_images_are_chosen_pasted_dropped_and_sent(browser, seeing):
+    files = {name: saved(noise(16, 24, seed)) for seed, name in enumerate(["chosen", "paste", "drop"])}
+    with Server(seeing[1], "--threads", 1) as server, browser.new_page() as page:
+        page.goto(f"http://127.0.0.1:{server.port}/")
+        sent = with_fields(page, max_tokens=4)
+        with page.expect_file_chooser() as chooser:
+            page.get_by_role("button", name="Add image").click()
+        chosen = {"chosen": files["chosen"], "broken": b"junk"}
+        chooser.value.set_files([{"name": name, "mimeType": "image/png", "buffer": chosen[name]} for name in chosen])
+        for kind in ("paste", "drop"):
+            page.evaluate(GIVE_FILE, [kind, kind, list(files[kind])])
+        say(page, "What are these?")
+        expect(page.get_by_role("alert")).to_contain_text("damaged")
+        expect(page.locator("form img")).to_have_count(4)
+        page.get_by_role("button", name="Remove broken").click()
+        page.get_by_role("button", name="Send").click()
+        expect(page.locator("footer")).to_contain_text("tokens")
+        *images, text = sent[-1]["messages"][0]["content"]
+        assert [image["image_url"]["url"] for image in images] == list(map(data_url, files.values()))
+        assert text == {"type": "text", "text": "What are these?"} and not page.locator("form img").count()
+        assert page.locator(".user img").evaluate_all("all => all.map((each) => each.naturalWidth)") == [24] * 3

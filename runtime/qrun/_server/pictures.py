@@ -60,7 +60,10 @@ class Pictures:
         """A quick answer would tell that someone has sent this image, so the salt divides this cache too."""
         loop, remembered = asyncio.get_running_loop(), self._remembered
         key = salt, (await asyncio.to_thread(hashlib.sha256, _file(image))).digest()
-        picture = remembered.get(key) or await loop.run_in_executor(self._threads, self._reader.decode, image)
+        picture = remembered.get(key) or await loop.run_in_executor(
+            self._threads,
+            lambda: remembered.get(key) or self._reader.decode(image),  # a call ahead in the line may have had it
+        )
         if key not in remembered:
             remembered[key] = picture
             self._remembered_bytes += _cost(picture)
