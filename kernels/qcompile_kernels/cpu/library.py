@@ -46,7 +46,8 @@ class InstructionSet:
     name: str
     processor: str
     lanes: int
-    tiles: tuple[tuple[int, int], ...]  # of projections, by rising rows
+    tiles: tuple[tuple[int, int], ...]  # of quantized projections, by rising rows
+    dense_vectors: tuple[int, ...]  # float weights' tiles are quick to build, so there is one for 1, 2, 3... rows
     attention_tile: tuple[int, int]
     latent_keys: int  # in a tile of LATENT_HEADS queries
     flags: str = ""  # in /proc/cpuinfo, to name the tuner's card; at load, pool.c decides
@@ -56,18 +57,24 @@ class InstructionSet:
     def file(self) -> str:
         return f"{self.name}.so"
 
+    def tiles_for(self, layout: Layout) -> tuple[tuple[int, int], ...]:
+        return self.tiles if layout.encoding.quantized else tuple(enumerate(self.dense_vectors, 1))
+
 
 _AVX2 = "x86_64+avx2+fma+f16c"
 _AVX512 = "x86_64_v4+avx512vnni-prefer_256_bit"
+_AVX512_TILES = ((1, 2), (2, 2), (4, 2), (6, 2))
+_AVX2_TILES = ((1, 4), (2, 2), (4, 2))
+_NEON_DENSE = (8, 8, 4, 4)
 MACHINES = {
     "x86_64": (
-        InstructionSet("avx512", _AVX512, 16, ((1, 2), (2, 2), (4, 2), (6, 2)), (6, 4), 4, "avx512_vnni avx512bw"),
-        InstructionSet("avx2", _AVX2, 8, ((1, 4), (2, 2), (4, 2)), (6, 2), 3, "avx2 fma f16c", AVX2_READING),
-        InstructionSet("portable", "x86_64", 4, ((1, 2),), (4, 2), 2),
+        InstructionSet("avx512", _AVX512, 16, _AVX512_TILES, (2,) * 8, (6, 4), 4, "avx512_vnni avx512bw"),
+        InstructionSet("avx2", _AVX2, 8, _AVX2_TILES, (4, 4, 2, 2, 2, 2), (6, 2), 3, "avx2 fma f16c", AVX2_READING),
+        InstructionSet("portable", "x86_64", 4, ((1, 2),), (8, 4, 2, 2), (4, 2), 2),
     ),
     "aarch64": (
-        InstructionSet("dotprod", "generic+dotprod", 4, ((1, 8), (4, 2)), (6, 4), 4, "asimddp"),
-        InstructionSet("portable", "generic", 4, ((1, 4), (4, 2)), (6, 4), 4),
+        InstructionSet("dotprod", "generic+dotprod", 4, ((1, 8), (4, 2)), _NEON_DENSE, (6, 4), 4, "asimddp"),
+        InstructionSet("portable", "generic", 4, ((1, 4), (4, 2)), _NEON_DENSE, (6, 4), 4),
     ),
 }
 
@@ -142,7 +149,6 @@ class Library:
         return [*kernels, source(POOL_FILE, sets[-1].processor, read("cpu/pool.c"))]
 
     def _render(self, instructions: InstructionSet, headers: tuple[str, ...]) -> str:
-        tile_rows = [rows for rows, _ in instructions.tiles]
         constants = {
             "PANEL": PANEL,
             "PAGE_TOKENS": PAGE_TOKENS,
@@ -157,9 +163,7 @@ class Library:
             "LEAST_TASKS": LEAST_TASKS,
             "OWN_PREFETCH": instructions.reading.prefetch,
             "OWN_ABREAST": instructions.reading.abreast,
-            "TILE_KINDS": len(tile_rows),
-            "TILE_ROWS": ", ".join(map(str, tile_rows)),
-            "MOST_TILE_ROWS": tile_rows[-1],
+            "MOST_TILE_ROWS": max(instructions.tiles[-1][0], len(instructions.dense_vectors)),
             **{f"EPILOGUE_{name.upper()}": number for number, name in enumerate(EPILOGUES)},
             **{f"USES_{name}": 1 for name in sorted(self._used)},
         }

@@ -50,7 +50,7 @@ typedef struct {
 
 // The runs' panels are laid end to end, each as long as its cost, and a task takes those that start in its equal part
 // of the line. So the grid is the same for any routing, and a popular expert is shared among more threads.
-OUTLINE void project_experts(const ProjectExperts *a, i64 task, i64 unused, Tile *const tiles[TILE_KINDS]) {
+OUTLINE void project_experts(const ProjectExperts *a, i64 task, i64 unused, const Tiles *tiles) {
     i64 line = a->runs->cost * a->panels, low = line * task / a->tasks, high = line * (task + 1) / a->tasks;
     for (const Run *run = a->runs->runs; high > 0; run++) {
         i64 cost = cost_of(run), length = cost * a->panels, place;

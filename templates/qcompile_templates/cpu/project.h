@@ -34,6 +34,11 @@ INLINE int table_row(const Embed *a, i64 row) {
 // The tile of one row takes `abreast` panels, `apart` bytes from each other, and gives a row of sums for each.
 typedef void Tile(const Project *a, const u8 *panel, i64 first, float sums[][PANEL], int abreast, i64 apart);
 
+typedef struct {
+    i64 most_rows;
+    Tile *of[MOST_TILE_ROWS];  // the smallest that takes 1, 2, 3... rows
+} Tiles;
+
 INLINE const u8 *source_row(const Project *a, i64 row) {
     row = smaller(row, a->count - 1);
     return a->source + (a->picked ? a->picked[row] : row) * a->source_bytes;
@@ -80,15 +85,15 @@ static void finish(const Project *a, i64 panel, i64 row, float *sums) {
     }
 }
 
-// A panel times the rows from `row` up to `stop`. `tiles` take TILE_ROWS rows, in rising order.
-OUTLINE void project_rows(const Project *a, i64 panel, i64 row, i64 stop, Tile *const tiles[TILE_KINDS]) {
-    static const int rows_of[TILE_KINDS] = {TILE_ROWS};
+// A panel times the rows from `row` up to `stop`.
+OUTLINE void project_rows(const Project *a, i64 panel, i64 row, i64 stop, const Tiles *tiles) {
     float sums[MOST_TILE_ROWS][PANEL] ALIGNED;
     while (row < stop) {
-        int kind = 0;
-        while (kind < TILE_KINDS - 1 && rows_of[kind] < stop - row) kind++;
-        tiles[kind](a, a->weight + panel * a->panel_bytes, row, sums, 1, 0);
-        for (int i = 0; i < rows_of[kind] && row < stop; i++) finish(a, panel, row++, sums[i]);
+        i64 rows = smaller(stop - row, tiles->most_rows);
+        // A last tile of a row or two would only wait for its own sums, so it takes some from the one before.
+        if (rows > 4 && stop - row > rows && stop - row <= rows + 2) rows -= 2;
+        tiles->of[rows - 1](a, a->weight + panel * a->panel_bytes, row, sums, 1, 0);
+        for (int i = 0; i < rows; i++) finish(a, panel, row++, sums[i]);
     }
 }
 
@@ -104,14 +109,14 @@ OUTLINE void project_abreast(const Project *a, uint32_t task, Tile *tile) {
 }
 
 // One task: a panel times up to a run of rows.
-INLINE void project(const Project *a, i64 panel, i64 run, Tile *const tiles[TILE_KINDS]) {
-    if (a->count == 1 && a->abreast > 1) return project_abreast(a, panel, tiles[0]);
+INLINE void project(const Project *a, i64 panel, i64 run, const Tiles *tiles) {
+    if (a->count == 1 && a->abreast > 1) return project_abreast(a, panel, tiles->of[0]);
 #if OWN_ABREAST > 1
     if (a->count == 1 && !a->abreast && a->panels >= OWN_ABREAST * LEAST_TASKS * a->threads) {
         if (panel % OWN_ABREAST) return;
         Project own = *a;
         own.prefetch = OWN_PREFETCH, own.abreast = OWN_ABREAST;
-        return project_abreast(&own, panel, tiles[0]);
+        return project_abreast(&own, panel, tiles->of[0]);
     }
 #endif
     project_rows(a, panel, run * a->run, smaller((run + 1) * a->run, a->count), tiles);
@@ -123,7 +128,7 @@ typedef struct {
     i64 panels, source_step, output_step;  // from one head to the next; the steps are in floats
 } ProjectHeads;
 
-INLINE void project_heads(const ProjectHeads *a, i64 panel, i64 run, Tile *const tiles[TILE_KINDS]) {
+INLINE void project_heads(const ProjectHeads *a, i64 panel, i64 run, const Tiles *tiles) {
     Project own = a->first;
     i64 head = panel / a->panels;
     own.output += head * a->output_step;
