@@ -39,7 +39,7 @@ class PatchHeads:
     @property
     def keys(self) -> int:
         if self.bands > 1 and self.padded > 64:
-            return 48
+            return 48 if self.chip.capability < 100 else 32  # Blackwell's code needs a few more registers
         return 64 // self.parts // (1 if self.chip.native_mma else 2)
 
     @property
