@@ -64,7 +64,7 @@ def lazy_checkpoint(model: RandomModel) -> _checkpoint.Checkpoint:
     tensors = {tensor.name: _lazy_tensor(model, tensor) for tensor in model.tensors}
     config = Settings(model.config, f"The config of {model.name}")
     weights = StoredWeights(Contents("random", [], config, tensors, config.section("quantization_config")))
-    graph = _checkpoint.describe(model.config, weights)
+    graph = _checkpoint.describe(model.config, weights, model.markers())
     text, source = TextSettings(stop_ids=[0], generation=SAMPLING), {"name": model.name, "container": "random"}
     return _checkpoint.Checkpoint(
         model.name, graph, model.tokenizer(), text, weights.account(), source, None, weights.notes, weights.stored

@@ -53,6 +53,7 @@ _DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
 _ROW_SHIFT_BYTES = 74
 _HYBRIDS = ("qwen3_next", "qwen3_5")
 _NORMS_ADD_ONE = ("gemma", *_HYBRIDS)
+_IMAGE_IDS = re.compile(r"(image|boi|eoi|vision_start|vision_end)_token_(id|index)")
 _LOG_DECAY = -4  # so that a recurrent state lasts some tens of tokens
 
 
@@ -128,13 +129,19 @@ class RandomModel:
         count = self.config.get("text_config", self.config)["vocab_size"]
         return ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *(f"w{index}" for index in range(count - 257))]
 
+    def markers(self) -> dict[str, int]:
+        """The words whose ids the config keeps for images."""
+        ids = [number for key, number in self.config.items() if _IMAGE_IDS.fullmatch(key) and number is not None]
+        words = self.words()
+        return {words[number]: number for number in ids if number < len(words)}
+
     def tokenizer(self) -> str:
         from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
         tokenizer = Tokenizer(models.BPE({word: index for index, word in enumerate(self.words())}, []))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = decoders.ByteLevel()
-        tokenizer.add_special_tokens(["<eos>"])
+        tokenizer.add_special_tokens(["<eos>", *self.markers()])
         return str(tokenizer.to_str())
 
 

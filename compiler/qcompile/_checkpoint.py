@@ -10,10 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from qcompile import _architectures, _formats, _overrides, _quantize
+from qcompile import _architectures, _formats, _mmproj, _overrides, _quantize
 from qcompile._architectures import processor, towers, wrappers
 from qcompile._architectures.builder import Builder, Weights
 from qcompile._containers import Contents, gguf, onnx, safetensors
+from qcompile._errors import CompileError
 from qcompile._graph import Graph
 from qcompile._json import Settings, read_json
 from qcompile._locate import Location, locate, locate_tokenizer
@@ -84,6 +85,11 @@ def load(
         other = None if tokenizer is None else locate_tokenizer(tokenizer, borrowing)  # before a long download
         location = locate(model, revision, partial(_vet, overrides), borrowing)
         stated, metadata = _open(location, overrides)
+        recorded = None
+        if mmproj is not None:
+            stated, recorded = _mmproj.given(stated, metadata, location, os.fspath(mmproj))
+        elif metadata and not text_only:
+            stated = _mmproj.beside(stated, metadata, location)
         wrapper = stated.wrapper or _wrapper(stated.config)
 
         def interpret(changes: Overrides, quick: bool) -> _Reading:
@@ -99,12 +105,14 @@ def load(
                     companions = replace(companions, generation=onnx.generation(location.path))
                 text = folder_text.read((other or location).path, companions, contents.config, vocabulary, template)
             if wrapper and text_only:
-                built.notes.append(towers.text_alone(graph, "--text-only asks"))
+                built.notes.append(towers.text_alone(graph, "of --text-only"))
             elif wrapper:
                 graph = towers.attach(built, graph, wrapper, partial(_processor, stated, location), text.markers)
             return contents.config, weights, weights.account(), graph, text, built.notes
 
         config, weights, ignored, graph, text, graph_notes = interpret(overrides, dry_run)
+        if mmproj is not None and not graph.tower:
+            raise CompileError(f"--mmproj cannot be used. {graph_notes[-1]} Leave it out.")
         _overrides.require_effect(overrides, stated.config, partial(interpret, quick=True))
 
     notes = [*location.notes, *(other.notes if other else []), *stated.notes, *graph_notes, *text.notes]
@@ -119,7 +127,7 @@ def load(
     # For building it again. A flag whose value is a local path, or is long, is recorded as empty.
     flags: dict[str, object] = {"quantize": quantize, "hf_overrides": json.dumps(overrides) if overrides else None}
     flags |= {"tokenizer": other.hub.get("repository", "") if other else None, "chat_template": template and ""}
-    flags |= {"text_only": text_only or None, "mmproj": mmproj and ""}
+    flags |= {"text_only": text_only or None, "mmproj": recorded}
     source["flags"] = {name: value for name, value in flags.items() if value is not None}
     dtype = DTYPES.get(str(config.values.get("dtype") or config.values.get("torch_dtype")).removeprefix("torch."))
     contents = _overrides.apply(stated, overrides)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 import huggingface_hub as hub
 from huggingface_hub import errors
@@ -23,18 +24,25 @@ LOG_IN = "set HF_TOKEN or run `hf auth login`"
 Download = Callable[[list[str]], Path]  # fetches these files, and gives the folder that they are in
 
 
+class Fetched(NamedTuple):
+    path: Path  # in the local cache: a folder, or a GGUF file
+    commit: str
+    notes: list[str]
+    listing: list[str]
+    more: Callable[[str], Path]  # fetches another file of the listing
+
+
 class Unavailable(Exception):
     """The id led nowhere, so it may have been meant as a local path."""
 
 
 def fetch_model(
     repository: str, quant: str | None, revision: str | None, vet: Callable[[Path], None], borrowing: ExitStack | None
-) -> tuple[Path, str, list[str]]:
-    """The model's folder or GGUF file in the local cache, its commit, and notes."""
+) -> Fetched:
     return _fetch(repository, revision, lambda where, names, get: _select(where, quant, names, get, vet), borrowing)
 
 
-def fetch_tokenizer(repository: str, borrowing: ExitStack | None) -> tuple[Path, str, list[str]]:
+def fetch_tokenizer(repository: str, borrowing: ExitStack | None) -> Fetched:
     def select(where: str, names: list[str], download: Download) -> Path:
         if not tokenizer.files(names):
             raise CompileError(f"{where} has no tokenizer files. Give the original model's id as --tokenizer.")
@@ -48,7 +56,7 @@ def _fetch(
     revision: str | None,
     select: Callable[[str, list[str], Download], Path],
     borrowing: ExitStack | None,
-) -> tuple[Path, str, list[str]]:
+) -> Fetched:
     try:
         info = hub.HfApi().model_info(repository, revision=revision, timeout=LISTING_SECONDS)
     except Exception as error:  # the HTTP library, and so the type of a network error, differs by version
@@ -61,7 +69,8 @@ def _fetch(
             path = select(f"The cached copy of {repository}", names, lambda wanted: snapshot)
         except CompileError as lacking:
             raise Unavailable(f"{_explain(error, repository, revision)} {lacking}") from None
-        return path, snapshot.name, [f"Hugging Face could not be reached, so the cached copy of {repository} was used."]
+        note = f"Hugging Face could not be reached, so the cached copy of {repository} was used."
+        return Fetched(path, snapshot.name, [note], names, snapshot.joinpath)
 
     mirror = Mirror(borrowing) if borrowing else None
 
@@ -89,7 +98,7 @@ def _fetch(
     listed = [file.rfilename for file in info.siblings or []]
     names = [name for name in listed if not {"", ".."} & set(name.split("/"))]
     path = select(repository, names, download)
-    return path, commits.pop(), []
+    return Fetched(path, min(commits), [], names, lambda name: download([name]) / name)
 
 
 def _select(
@@ -111,10 +120,11 @@ def _select(
     indexed = safetensors.INDEX in top and safetensors.SINGLE not in top
     small = [name for name in top if name in (safetensors.CONFIG, *safetensors.SIDE_FILES)]
     small += tokenizer.files(names) + text.files(names) + processor.files(names)
-    snapshot = download(small + [safetensors.INDEX] * indexed)
+    snapshot = download(small + [safetensors.INDEX] * (safetensors.INDEX in top))
     vet(snapshot / safetensors.CONFIG)
     index = safetensors.read_index(snapshot / safetensors.INDEX) if indexed else {}
-    return download(safetensors.weight_files(top, index, repository)[0])
+    extras = set(safetensors.extras(snapshot, top).values())
+    return download([*safetensors.weight_files(top, index, repository)[0], *extras])
 
 
 def _select_onnx(

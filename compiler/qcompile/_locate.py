@@ -29,6 +29,8 @@ class Location:
     chosen: str | None = None  # the safetensors or ONNX file in that folder, if one was named
     hub: dict[str, str] = field(default_factory=dict)  # the repository and its commit
     notes: list[str] = field(default_factory=list)
+    listing: list[str] = field(default_factory=list)  # the repository's files
+    fetch: Callable[[str], Path] | None = None  # downloads one more of them
 
 
 def locate(
@@ -41,7 +43,7 @@ def locate(
     typed = os.fspath(model)
     if not typed or "\0" in typed:
         raise CompileError(f"No model was named. {ACCEPTED}")
-    path = _absolute(typed)
+    path = absolute(typed)
     if os.path.lexists(path):
         if revision is not None:
             raise CompileError(f"--revision is for Hugging Face ids, and {typed} is a local path. Leave it out.")
@@ -51,15 +53,15 @@ def locate(
     from qcompile import _hub  # imports huggingface_hub, which is slow
 
     try:
-        fetched, commit, notes = _hub.fetch_model(match["repository"], match["quant"], revision, vet, borrowing)
+        fetched = _hub.fetch_model(match["repository"], match["quant"], revision, vet, borrowing)
     except _hub.Unavailable as error:
         raise CompileError(f"{typed} does not exist as a local path.{_suggestion(path)} {error}") from None
-    found = _local(fetched)
+    found = _local(fetched.path)
     name = found.name if found.container == "gguf" else match["repository"].partition("/")[2]
-    hub = {"repository": match["repository"], "revision": commit} | (
+    hub = {"repository": match["repository"], "revision": fetched.commit} | (
         {"quant": match["quant"]} if match["quant"] else {}
     )
-    return replace(found, name=name, hub=hub, notes=notes)
+    return replace(found, name=name, hub=hub, notes=fetched.notes, listing=fetched.listing, fetch=fetched.more)
 
 
 def locate_tokenizer(given: str | Path, borrowing: ExitStack | None = None) -> Location:
@@ -67,7 +69,7 @@ def locate_tokenizer(given: str | Path, borrowing: ExitStack | None = None) -> L
     typed, accepted = os.fspath(given), "Pass a folder, a tokenizer.json or tokenizer.model, or a Hugging Face id."
     if not typed or "\0" in typed:
         raise CompileError(f"--tokenizer names nothing. {accepted}")
-    path = _absolute(typed)
+    path = absolute(typed)
     if os.path.lexists(path):
         if path.name in (CONFIG, "tokenizer_config.json"):
             path = path.parent
@@ -79,10 +81,11 @@ def locate_tokenizer(given: str | Path, borrowing: ExitStack | None = None) -> L
     from qcompile import _hub
 
     try:
-        fetched, commit, notes = _hub.fetch_tokenizer(typed, borrowing)
+        fetched = _hub.fetch_tokenizer(typed, borrowing)
     except _hub.Unavailable as error:
         raise CompileError(f"--tokenizer {typed} does not exist as a local path.{_suggestion(path)} {error}") from None
-    return Location(typed, "safetensors", fetched, hub={"repository": typed, "revision": commit}, notes=notes)
+    hub = {"repository": typed, "revision": fetched.commit}
+    return Location(typed, "safetensors", fetched.path, hub=hub, notes=fetched.notes)
 
 
 def choose_gguf(names: Collection[str], quant: str | None, where: str, remedy: str) -> str:
@@ -106,6 +109,10 @@ def ggufs(names: Collection[str]) -> list[str]:
     return [name for name in names if name.lower().endswith(".gguf") and not aside.search(name)]
 
 
+def mmprojs(names: Collection[str]) -> list[str]:
+    return sorted(name for name in names if re.fullmatch(r"(.*/)?(?!\.)[^/]*mmproj[^/]*\.gguf", name, re.IGNORECASE))
+
+
 def has_safetensors(names: Collection[str]) -> bool:
     weights = any(name.endswith(".safetensors") and name != ADAPTER and "/" not in name for name in names)
     return CONFIG in names and (weights or INDEX in names)
@@ -124,12 +131,14 @@ def no_model(names: Collection[str], where: str) -> CompileError:
         )
     if any(name.endswith(".onnx") for name in names):
         return CompileError(f"{where} has an ONNX model but no {onnx.CONFIG}. {onnx_file.REMEDY}")
+    if towers := mmprojs(names):
+        return CompileError(f"{where} has a vision tower ({towers[0]}), but no language model. Download that too.")
     if CONFIG in names:
         return CompileError(f"{where} has a {CONFIG} but no safetensors or GGUF weights. Download every file.")
     return CompileError(f"{where} holds no model: it has no {CONFIG} and no GGUF file. {ACCEPTED}")
 
 
-def _absolute(typed: str) -> Path:
+def absolute(typed: str) -> Path:
     """Links are not followed: a file in the Hugging Face cache has its siblings only where the link is."""
     return Path(os.path.abspath(os.path.expanduser(typed)))
 

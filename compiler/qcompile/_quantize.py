@@ -45,16 +45,14 @@ def quantize(graph: Graph, mode: Mode) -> tuple[Graph, str]:
     if not new:
         others = ", routers and the like aside" if kept else ""
         return graph, f"--quantize {mode} changed nothing: every matrix is already quantized{others}."
-    operations, seeing, draft = (tuple(_with_matrices(operation, new) for operation in part) for part in parts)
-    tower = replace(graph.tower, operations=seeing) if graph.tower else None
     note = f"--quantize {mode} rounded {len(new)} of {len(matrices)} matrices, in groups of {GROUP}"
     if mode == "int4" and ends & new.keys():
-        note += ", keeping the embedding and head at int8" + ", like the tower's first and last" * bool(tower)
+        note += ", keeping the embedding and head at int8" + ", like the tower's two ends" * bool(graph.tower)
     if kept:
         note += f"; {len(kept)} that steer experts, recurrent state or latent attention were left as they are"
     if len(new) + len(kept) < len(matrices):
         note += "; the others were already quantized"
-    return replace(graph, operations=operations, tower=tower, draft=draft), note + "."
+    return graph.rewritten(lambda part: [_with_matrices(operation, new) for operation in part]), note + "."
 
 
 def _delicate(operations: list[Operation]) -> set[Matrix]:

@@ -14,22 +14,26 @@ from qcompile import _formats, _stacks
 from qcompile._architectures import wrappers
 from qcompile._architectures.builder import Weights, advising
 from qcompile._architectures.decoder import HEAD, TABLE
+from qcompile._architectures.wrappers import DRAFTS
 from qcompile._containers import Contents, views
 from qcompile._containers.tensor import FLOATS, MAX_TENSORS, Tensor
 from qcompile._errors import CompileError
+from qcompile._formats import _cache
 from qcompile._graph import Vector
 from qcompile._matrix import Matrix
 from qcompile_kernels.encoding import STORAGE, Block, widen
 
-DRAFTS = "drafts further tokens, in a head that is not used"
 WITHOUT_HEAD = """To leave out the multi-token head, pass --hf-overrides '{"num_nextn_predict_layers": 0}'."""
 HARMLESS = {
     r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)": "rope frequencies are computed from the config",
     **_formats.CALIBRATION,
-    rf"{wrappers.TOWER}\.(head\..*|embeddings\.position_ids)": "a part of SigLIP that the model does not use",
     r"v_head\.summary\.(weight|bias)": "a value head, which only training needs",
 }
 OPTIONAL = {wrappers.OTHER_SENSES: wrappers.UNSEEN, wrappers.DRAFTING: DRAFTS}
+SPARE = {
+    rf"{wrappers.TOWER}\.(head\..*|embeddings\.position_ids)": wrappers.UNSEEN
+}  # SigLIP has them; Gemma needs none
+UNSCALED = "Some of the checkpoint's scales for an FP8 cache are not used"
 SAMPLED_ROWS = 4
 _DRAFTING_PART = re.compile(r"(model\.layers\.\d+\.)(enorm|hnorm|eh_proj)\..*")
 
@@ -120,6 +124,20 @@ class StoredWeights(Weights):
         values = matrix.read(0, rows).weights()
         return values if matrix.order is None else values[:, np.argsort(matrix.order)]
 
+    def cache_scales(self, module: str, letters: str) -> list[float]:
+        names = {letter: _cache.find(self._tensors, module, letter, self._contents.quantization) for letter in letters}
+        found = {letter: name for letter, name in names.items() if name}
+        try:
+            if 0 < len(found) < len(letters):
+                raise _cache.Unusable(f"{module} has a scale for only one of its keys and values")
+            scales = [_cache.value(self._tensors, module, letter, name) for letter, name in found.items()]
+        except _cache.Unusable as reason:
+            if not any(note.startswith(UNSCALED) for note in self.notes):
+                self.notes.append(f"{UNSCALED}: {reason}.")
+            return []
+        self._used.update(found.values())
+        return scales
+
     def drop_copy(self, module: str, original: Matrix) -> bool:
         copy = self._read(module)
         if (copy.kind, copy.rows) != (original.kind, original.rows):
@@ -137,7 +155,7 @@ class StoredWeights(Weights):
         return self._ignored | self._explained(("",), HARMLESS | OPTIONAL | drafting)
 
     def require_used(self, prefixes: tuple[str, ...]) -> None:
-        self._explained(prefixes, HARMLESS)
+        self._explained(prefixes, HARMLESS | SPARE)
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
@@ -214,6 +232,8 @@ class StoredWeights(Weights):
 
     def _missing(self, name: str) -> CompileError:
         files = self._contents.files
+        if self._contents.wrapper:  # the last file is the tower's
+            files = files[-1:] if name.startswith((wrappers.TOWER, wrappers.PROJECTOR)) else files[:-1]
         where = f"{files[0].path}" + (" and the other shards" if len(files) > 1 else "")
         return CompileError(
             f"The tensor {name} is missing from {where}. "

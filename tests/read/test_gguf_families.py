@@ -123,7 +123,7 @@ def test_the_largest_gemmas_scale_queries_by_their_width(tmp_path, model_type, l
     assert scales == pytest.approx([layer.self_attn.scaling for layer in case.model.model.layers])
 
 
-def test_drafting_layers_are_ignored(tmp_path):
+def test_an_incomplete_drafting_layer_is_ignored(tmp_path):
     def edit(keys, tensors):
         keys |= {"block_count": 5, "nextn_predict_layers": 1, "attention.recurrent_layers": [True] * 3 + [False] * 2}
         tensors |= {name.replace("blk.3", "blk.4"): each for name, each in tensors.items() if "blk.3" in name}

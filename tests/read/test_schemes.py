@@ -242,7 +242,7 @@ def test_modelopt_with_only_a_side_file_and_calibration_scales(tmp_path, algorit
     edit_tensors(tmp_path, {name: torch.tensor(3.0) for name in (*cache, f"{UP}.input_scale")})
     checkpoint = assert_matches(case)
     assert "activations" in checkpoint.ignored.pop(f"{UP}.input_scale")
-    assert sorted(name for name, why in checkpoint.ignored.items() if "cache" in why) == sorted(cache)
+    assert [name for name, why in checkpoint.ignored.items() if "cache" in why] == cache[2:]
     notes = " ".join(checkpoint.notes)
     assert f"activations, to fp{algorithm[-1]}" in notes and "quantized key and value cache" in notes
 

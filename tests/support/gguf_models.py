@@ -54,19 +54,24 @@ KEYS = {
 }
 
 
-def convert(folder, model_type, *, experts="F32", edit=None, **config):
-    """`experts` is the type of the routed experts. All else is F32."""
+def convert(folder, model_type, *, experts="F32", edit=None, model=None, drafting=None, **config):
+    """`experts` is the type of the routed experts. All else is F32.
+
+    `model` takes the place of a new random one. `drafting` are the tensors of one more layer, by DeepSeek's names.
+    """
     architecture, usual = FAMILIES[model_type]
-    model = checkpoints.random_model(model_type, **usual | config)
+    model = model or checkpoints.random_model(model_type, **usual | config)
     family = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}[architecture]
-    names, tensors = gguf.get_tensor_name_map(family, model.config.num_hidden_layers), {}
-    for name, values in model.state_dict().items():
+    names, tensors = gguf.get_tensor_name_map(family, model.config.num_hidden_layers + 1), {}
+    for name, values in (model.state_dict() | (drafting or {})).items():
         if name != "lm_head.weight" or not model.config.tie_word_embeddings:
             for new_name, stored in _converted(name, values.numpy(), model.config, architecture):
-                tensors[names.get_name(new_name, try_suffixes=(".weight", ".bias"))] = stored
+                tensors[names.get_name(new_name, (".weight", ".bias")) or _drafting_name(new_name)] = stored
     for name in [name for name in tensors if name.endswith("_exps.weight") and experts != "F32"]:
         tensors |= _quantized(name, tensors[name], experts)
     keys = _keys(model.config, tensors)
+    if drafting:
+        keys |= {"block_count": keys["block_count"] + 1, "nextn_predict_layers": 1}
     if edit:
         edit(keys, tensors)
     return checkpoints.Case(write(Path(folder) / "tiny.gguf", architecture, keys, tensors), model)
@@ -124,6 +129,11 @@ def _converted(name, values, config, architecture):
         return [(name.replace("gate_up", part), half) for part, half in zip(("gate", "up"), halves, strict=True)]
     name = name.replace("correction_bias", "correction.bias").replace("sinks", "sinks.weight")
     return [(name, values[0] if "shared_expert_gate" in name else values)]
+
+
+def _drafting_name(name):
+    """gguf-py lists a head's own tensors only for some families."""
+    return gguf.get_tensor_name_map(gguf.MODEL_ARCH.GLM4_MOE, 100).get_name(name, (".weight",))
 
 
 def _recurrent(name, values, config, tiled):

@@ -109,13 +109,13 @@ def head_for(model, dtype="bfloat16"):
     return Head(model, checkpoints.random_model(model.config.model_type, 100, dtype, **config))
 
 
-def head_tensors(model, head, fused):
-    """Under the names that the family's checkpoints have."""
+def head_tensors(model, head, fused, as_layer=False):
+    """Under the names that the family's checkpoints have, or if `as_layer` under DeepSeek's."""
     is_deepseek, last = model.config.model_type == "deepseek_v3", f"model.layers.{model.config.num_hidden_layers}"
     tensors = {}
     for name, tensor in head.state_dict().items():
         module, _, rest = name.partition(".")
-        if is_deepseek:
+        if is_deepseek or as_layer:
             tensors[f"{last}.{rest}" if module == "layer" else f"{last}.{DEEPSEEK_NAMES[module]}.{rest}"] = tensor
         else:
             tensors[f"mtp.{QWEN_NAMES[module]}.{rest}"] = tensor

@@ -1,6 +1,7 @@
 """Attention over cached keys and values, with grouped heads and a rope."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from qcompile._architectures import rope
@@ -54,14 +55,18 @@ def attention(
         query, key = model.norm(f"{name}.q_norm", query, heads.size), model.norm(f"{name}.k_norm", key, heads.size)
 
     turns, scale = rope.read(model, heads.size, local=window > 0), scale or heads.size**-0.5
+    scales = model.weights.cache_scales(name, "kv")
+    cache_scales = (scales[0], scales[1]) if scales else None
     if 2 * len(turns.frequencies) == heads.size:  # the whole head turns, so the rope's gain can move to the scores
+        cache_scales = cache_scales and (cache_scales[0] / turns.gain, cache_scales[1])
         turns, scale = turns._replace(gain=1.0), turns.gain**2 * scale
     query, key = (model.emit(Rope(Value(f"{x.name}.rope", x.width), x, heads.size, *turns)) for x in (query, key))
 
     cap = model.config.number("attn_logit_softcapping") if model.enabled("attn_logit_softcapping") else 0.0
     extra = model.weights.vector(f"{name}.sinks", heads.queries) if sinks else None
     attended = Attention(Value(name, query.width), query, key, value, heads.size, scale, window, cap, extra, gate)
-    return model.linear(f"{name}.o_proj", model.emit(attended), source.width, biased("o_proj"))
+    result = model.emit(replace(attended, cache_scales=cache_scales))
+    return model.linear(f"{name}.o_proj", result, source.width, biased("o_proj"))
 
 
 def sliding(model: Builder, usual: Callable[[int], bool] = lambda layer: True, allowed: bool = True) -> list[int]:

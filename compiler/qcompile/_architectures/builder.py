@@ -48,9 +48,9 @@ class Weights(ABC):
         """A small embedding, whole."""
         return self.vector(f"{module}.weight", rows * columns).reshape(rows, columns)
 
-    def cache_scales(self, module: str) -> tuple[float, float] | None:
-        """What an FP8 cache divides the keys and values of this attention module by."""
-        return None
+    def cache_scales(self, module: str, letters: str) -> list[float]:
+        """What an FP8 cache divides this attention module's keys ("k") and values ("v") by: all of those, or none."""
+        return []
 
     def has_any(self, prefix: str) -> bool:
         """Whether a part of the model that the config implies was saved at all."""

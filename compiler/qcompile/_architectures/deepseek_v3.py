@@ -23,6 +23,7 @@ DEFAULTS = deepseek_v2.DEFAULTS | {
     "scoring_func": "sigmoid",
     "norm_topk_prob": True,
     "routed_scaling_factor": 2.5,
+    "num_nextn_predict_layers": 1,
 }
 
 

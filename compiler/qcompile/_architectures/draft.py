@@ -6,17 +6,18 @@ from qcompile._errors import CompileError
 from qcompile._graph import Carried, Embed, Join, Linear, Norm, Value
 from qcompile._matrix import Matrix
 
-COUNT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
+COUNT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
 PARTS = ("eh_proj", "enorm", "hnorm")
 
 
 def draft(model: Builder, mix: Block, feed: Block) -> None:
     """Call it after the decoder. The head is the layer after the last, with DeepSeek's names for its own parts."""
     layer = len(layers(model))
-    stated = [model.config.integer(key, least=0) for key in COUNT_KEYS if key in model.config]
-    if stated and not any(stated):
+    expected = any(model.config.values.get(key) for key in COUNT_KEYS)
+    if not any(model.weights.has(f"model.layers.{layer}.{part}", expected) for part in PARTS):
         return
-    if not any(model.weights.has(f"model.layers.{layer}.{part}", any(stated)) for part in PARTS):
+    if zero := [key for key in COUNT_KEYS if not model.config.integer(key, 1, least=0)]:
+        model.notes.append(f"The multi-token head was left out, as {zero[0]} is 0.")
         return
     head = model.branch()
     try:

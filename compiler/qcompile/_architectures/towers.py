@@ -28,7 +28,7 @@ def attach(
 
 
 def text_alone(graph: Graph, reason: str) -> str:
-    return f"Only the language model was compiled, as a plain {graph.architecture}: it takes text alone, as {reason}."
+    return f"The model takes text alone, as a plain {graph.architecture}, because {reason}."
 
 
 def _with_tower(

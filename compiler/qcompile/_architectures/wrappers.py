@@ -25,6 +25,7 @@ DEFAULT_TEXT_TYPES = {"llava": "llama", "llava_next": "llama", "idefics3": "llam
 DEFAULT_TEXT_TYPES |= {"mistral3": "mistral", "gemma3": "gemma3", "qwen3_5": "qwen3_5", "qwen3_5_moe": "qwen3_5_moe"}
 NOT_CAUSAL = ("paligemma",)  # the wrapper lets a prompt's tokens see those after them
 DRAFTING = r"((language_)?model\.)*mtp(_layers)?\..*"
+DRAFTS = "drafts further tokens for speculative decoding, in a head that is not used"
 TOWER, PROJECTOR = "vision_tower", "multi_modal_projector"
 WITHOUT_TOWER = "To compile the model without its vision tower, pass --text-only."
 UNSEEN = "for images or sound, which are not taken"

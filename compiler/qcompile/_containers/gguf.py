@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from qcompile._containers import Contents, gguf_config, gguf_file, gguf_tensors
+from qcompile._containers import Contents, gguf_config, gguf_file, gguf_tensors, gguf_tower
 from qcompile._containers.gguf_families import FAMILIES
 from qcompile._errors import CompileError
 from qcompile._json import Settings
@@ -31,6 +31,11 @@ def read(path: Path, vet: Callable[[Settings], object]) -> tuple[Contents, Setti
 
 def _architecture(path: Path, metadata: Settings) -> str:
     architecture = metadata.text("general.architecture")
+    if architecture == gguf_tower.ARCHITECTURE:
+        raise CompileError(
+            f"{path} is an mmproj file: a vision tower, not a language model. Pass the model's own file, and this one "
+            "as --mmproj if it does not lie beside that."
+        )
     if (kind := metadata.text("general.type", "model")) != "model":
         raise CompileError(f"{path} is a GGUF {kind:.60}, not a language model. Pass the model's own file.")
     if architecture not in FAMILIES:  # no override can help: how its tensors were rearranged is unknown

@@ -8,10 +8,11 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from qcompile._architectures.wrappers import UNSEEN
+from qcompile._architectures.wrappers import DRAFTS, UNSEEN
 from qcompile._containers import views
 from qcompile._containers.gguf_families import Family
 from qcompile._containers.tensor import MAX_TENSORS, Tensor
+from qcompile._errors import CompileError
 from qcompile._json import Settings
 
 Named = Iterator[tuple[str, Tensor]]
@@ -57,6 +58,8 @@ LAYER_MODULES = {
     "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
     "ffn_up_shexp": "mlp.shared_expert.up_proj",
     "ffn_down_shexp": "mlp.shared_expert.down_proj",
+    **{f"nextn.{part}": part for part in ("eh_proj", "enorm", "hnorm", "embed_tokens")},
+    **{f"nextn.shared_head_{part}": f"shared_head.{part}" for part in ("head", "norm")},
 }
 LAYER_VECTORS = {
     "attn_sinks.weight": "self_attn.sinks",
@@ -65,7 +68,6 @@ LAYER_VECTORS = {
     "ssm_dt.bias": "linear_attn.dt_bias",
 }
 AS_MATRICES = ("attn_k_b.weight", "attn_v_b.weight", "ffn_gate_inp_shexp.weight")  # stored with more or fewer axes
-DRAFTS = "drafts further tokens, which only speculative decoding needs"
 SPLIT_COPY = "a part of attn_kv_b, which is used instead"
 
 
@@ -77,6 +79,7 @@ def arrange(
     ignored: dict[str, str] = {}
     names, layers = {tensor.name for tensor in stored}, config.integer("num_hidden_layers")
     modules, recurrent = LAYER_MODULES | dict(family.modules), config.items("layer_types", str, [])
+    first_unused = layers + any(f"blk.{layers}.nextn.{part}.weight" in names for part in ("eh_proj", "enorm", "hnorm"))
     for tensor in stored:
         if tensor.name.startswith(("v.", "mm.")):
             ignored[tensor.name] = UNSEEN
@@ -84,7 +87,7 @@ def arrange(
         if not (layer := LAYER.fullmatch(tensor.name)):
             module, _, part = tensor.name.rpartition(".")
             found = iter([(f"{MODULES[module]}.{part}" if module in MODULES else tensor.name, tensor)])
-        elif layers <= (index := int(layer[1])) < layers + drafts:
+        elif first_unused <= (index := int(layer[1])) < layers + drafts:
             ignored[tensor.name] = DRAFTS
             continue
         elif layer[2].startswith(("attn_k_b.", "attn_v_b.")) and f"blk.{index}.attn_kv_b.weight" in names:
@@ -93,15 +96,24 @@ def arrange(
         else:
             parts = _in_layer(layer[2], tensor, modules, config, recurrent[index : index + 1] == ["linear_attention"])
             found = ((f"model.layers.{index}.{name}", part) for name, part in parts)
-        for name, view in found:
-            if name in tensors:
-                raise tensor.file.damaged(f"it has two tensors for {name}: {tensors[name].name} and {tensor.name}")
-            if len(tensors) >= MAX_TENSORS:
-                raise tensor.file.damaged(f"its experts make more than {MAX_TENSORS:,} tensors")
-            tensors[name] = view
+        try:
+            _add(tensors, found, tensor)
+        except CompileError:
+            if not (drafts and tensor.name.startswith(f"blk.{layers}.")):
+                raise
+            ignored[tensor.name] = DRAFTS  # the head will miss it, and be left out
     if family.paired:
         _unpair(tensors, config.integer("num_attention_heads"))
     return tensors, ignored
+
+
+def _add(tensors: dict[str, Tensor], found: Named, tensor: Tensor) -> None:
+    for name, view in found:
+        if name in tensors:
+            raise tensor.file.damaged(f"it has two tensors for {name}: {tensors[name].name} and {tensor.name}")
+        if len(tensors) >= MAX_TENSORS:
+            raise tensor.file.damaged(f"its experts make more than {MAX_TENSORS:,} tensors")
+        tensors[name] = view
 
 
 def _in_layer(name: str, tensor: Tensor, modules: dict[str, str], config: Settings, recurrent: bool) -> Named:

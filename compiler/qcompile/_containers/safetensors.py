@@ -9,6 +9,7 @@ from operator import attrgetter
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from qcompile._architectures.wrappers import DRAFTING, OTHER_SENSES
 from qcompile._containers import Contents
 from qcompile._containers.tensor import MAX_TENSORS, File, Tensor, shard_names
 from qcompile._errors import CompileError
@@ -37,9 +38,17 @@ def read(folder: Path, chosen: str | None = None) -> Contents:
     else:
         names, notes = weight_files(present, index, str(folder))
     files = {name: File(folder / name) for name in names}
+    headers = {name: _read_header(file) for name, file in files.items()}
+    if names == [SINGLE]:
+        index |= (apart := extras(folder, present))
+        for name in sorted(set(apart.values())):
+            try:
+                headers[name], files[name] = _read_header(file := File(folder / name)), file
+            except CompileError as error:
+                notes.append(f"{name} was left out. {error}")
     tensors, ignored = dict[str, Tensor](), dict[str, str]()
-    for file_name, file in files.items():
-        for tensor in _read_header(file):
+    for file_name, header in headers.items():
+        for tensor in header:
             if (kept := tensors.setdefault(tensor.name, tensor)) is tensor:
                 continue
             if index.get(tensor.name) == file_name:
@@ -67,6 +76,18 @@ def weight_files(present: Collection[str], index: dict[str, str], where: str) ->
     if len(sets) == 1 and all(map(USUAL_SHARD.fullmatch, listed)) and not set(listed) & set(present):
         return list(sets.pop()), [f"{INDEX} names none of the shards that are present, so it was not used."]
     return listed, []
+
+
+def extras(folder: Path, present: Collection[str]) -> dict[str, str]:
+    """What the index lists beside model.safetensors: llm-compressor gives a tower and a head files of their own."""
+    try:
+        index = read_index(folder / INDEX) if {SINGLE, INDEX} <= set(present) else {}
+    except CompileError:  # the model itself does not need it
+        return {}
+    optional = re.compile(f"{OTHER_SENSES}|{DRAFTING}")
+    needed = {file for name, file in index.items() if file == SINGLE or not optional.fullmatch(name)}
+    usable = set(present) - needed if needed == {SINGLE} else set()
+    return {name: file for name, file in index.items() if file in usable}
 
 
 def unindexed(present: Collection[str], where: str) -> list[str]:

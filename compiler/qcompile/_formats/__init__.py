@@ -24,7 +24,7 @@ CALIBRATION = {
         "for quantizing activations, which are kept more precisely instead"
     ),
     r".*\.([qkv]|kv|prob|prob_output)_(scale|zero_point)|.*\.[kv]_proj\.[kv]_bias": (
-        "a scale for an 8-bit cache, which is not used"
+        "a scale for 8-bit attention or for a cache, which is not used"
     ),
 }
 # Settings under which the stored weights are right only for inputs that are rotated at run time.

@@ -72,5 +72,5 @@ def activations_note(kinds: set[str]) -> list[str]:
 
 
 def cache_note(quantized: object) -> list[str]:
-    note = "The checkpoint asks for a quantized key and value cache. The cache holds floats of 16 bits or more instead."
+    note = "The checkpoint asks for a quantized key and value cache. Only qrun --kv-cache-dtype fp8 gives it one."
     return [note] if quantized else []
