@@ -38,7 +38,7 @@ class ImagePrompt:
 
     def show(self, message: Message, takes_parts: Callable[[str], bool]) -> Message:
         """For a template that knows no image parts in this role, the markers are written into the text."""
-        message = self.hide_markers(message)
+        message = dict(self.hide_markers(message))
         content = message["content"]
         if not isinstance(content, list) or not (parts := [each for each in content if isinstance(each, ImagePart)]):
             return message
