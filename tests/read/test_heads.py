@@ -14,7 +14,7 @@ from qcompile._graph import Add, Carried, Embed, Join, Linear, Value, matrices_o
 from qcompile._matrix import Matrix
 from qcompile._reference import evaluate
 from qcompile_kernels.encoding import Block, Encoding
-from support import checkpoints, families, heads
+from support import checkpoints, exported, families, heads
 from support.checkpoints import relative_errors
 from support.editing import assert_matches, edit_json, edit_tensors, values
 from support.marks import slow
@@ -82,15 +82,11 @@ def test_heads_in_gguf(tmp_path, family):
     pytest.importorskip("gguf")
     from support.gguf_models import convert
 
-    model = checkpoints.random_model(family, **families.FAMILIES[family])
+    model = checkpoints.random_model(family, **exported.FAMILIES[family][1])
     head = heads.head_for(model)
 
-    def edit(keys, tensors):
-        if family != "deepseek_v3":
-            keys["attention.recurrent_layers"] = [True, False, False]
-
     drafting = heads.head_tensors(model, head, fused=True, as_layer=True)
-    path = convert(tmp_path, family, model=model, drafting=drafting, edit=edit).path
+    path = convert(tmp_path, family, model=model, drafting=drafting).path
     assert shares_both_ends(assert_drafts(heads.Drafting(path, model, head)).graph)
 
 

@@ -1,5 +1,6 @@
 """A multimodal case from `towers` as llama.cpp's converter writes it: a GGUF model, and an mmproj file beside it."""
 
+import json
 import re
 from pathlib import Path
 
@@ -22,6 +23,8 @@ def language_model(case, folder, name="tiny-F32.gguf", markers=3):
         words = [case.tokenizer.id_to_token(i) if i < count else f"[PAD{i}]" for i in range(config.vocab_size)]
         kinds = [NORMAL if i < checkpoints.BOS else CONTROL if i < count else UNUSED for i in range(len(words))]
         keys |= {".tokenizer.ggml.tokens": words, ".tokenizer.ggml.token_type": kinds}
+        options = json.loads((case.path / "tokenizer_config.json").read_text())
+        keys[".tokenizer.chat_template"] = options["chat_template"]
         if case.is_gemma:
             keys["attention.sliding_window_pattern"] = [kind != "full_attention" for kind in config.layer_types]
         else:
