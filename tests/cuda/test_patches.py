@@ -18,6 +18,8 @@ from qrun._plan import ptx_file
 from support.marks import slow
 from support.patch_stages import LIMITS, check_against_torch, check_splice, make_stages, with_text
 
+OTHERS = ["sm70", "sm75", "sm86"] + ([] if ON_GPU else ["sm120"])
+
 
 @pytest.fixture
 def open_device(monkeypatch, tmp_path):
@@ -42,7 +44,7 @@ def open_device(monkeypatch, tmp_path):
         device.close()
 
 
-@pytest.mark.parametrize("target", ["sm90", *(pytest.param(each, marks=slow) for each in ("sm70", "sm75", "sm86"))])
+@pytest.mark.parametrize("target", ["sm90", *(pytest.param(each, marks=slow) for each in OTHERS)])
 def test_each_stage_matches_torch(open_device, target):
     stages = make_stages(usable("bf16", target), [(2, 72, True), (3, 13, False)])
     device = open_device(stages, target)
