@@ -3,6 +3,7 @@
 import struct
 from array import array
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -146,6 +147,7 @@ class Batch:
         view = np.frombuffer
         if self._forks:
             self._extras["forks"] = self._forks + array("i", (-1,)) * (len(self._tokens) - len(self._forks))
+        extras: dict[str, Any] = {name: view(values, _INT32) for name, values in self._extras.items()}
         step = Step(
             view(self._tokens, _INT32),
             view(self._positions, _INT32),
@@ -158,7 +160,7 @@ class Batch:
             view(self._pages, _INT32),
             choices=self._choices and self._next_choice(),
             guesses=self._guesses,
-            **{name: view(values, _INT32) for name, values in self._extras.items()},
+            **extras,
         )
         return self._with_images(step) if self._splices else step
 

@@ -103,10 +103,11 @@ def _checkpoint_files(model: Path) -> Iterator[Path]:
     if model.is_dir():
         files = (file for pattern in _CHECKPOINT_FILES for file in model.glob(pattern))
         return (file for file in files if not file.name.startswith("."))
-    if split := re.fullmatch(r"(.*)-\d+-of-\d+\.\w+", model.name) if _is_gguf(model) else None:
-        return (file for file in model.parent.iterdir() if file.name.startswith(split[1]))
-    # Only GGUF holds its own config and tokenizer.
-    return iter([model]) if _is_gguf(model) else _checkpoint_files(model.parent)
+    if not _is_gguf(model):  # only GGUF holds its own config and tokenizer
+        return _checkpoint_files(model.parent)
+    split = re.fullmatch(r"(.*)-\d+-of-\d+\.\w+", model.name)
+    parts = [file for file in model.parent.iterdir() if file.name.startswith(split[1])] if split else [model]
+    return iter({*parts, *model.parent.glob("*[mM][mM][pP][rR][oO][jJ]*")})
 
 
 def _is_gguf(model: Path) -> bool:

@@ -51,8 +51,10 @@ def drivers(monkeypatch, tmp_path_factory):
         return lowerings[-1][0]
 
     def open_driver(index):
-        lowered, chip = lowerings[-1]
-        opened.append(EmulatedDriver(lowered.sources, tmp_path_factory.mktemp("kernels"), chip=chip))
+        """The last two lowerings are the plans of the two types of cache."""
+        chip = lowerings[-1][1]
+        sources = {each.file: each for lowered, own in lowerings[-2:] if own == chip for each in lowered.sources}
+        opened.append(EmulatedDriver(list(sources.values()), tmp_path_factory.mktemp("kernels"), chip=chip))
         return opened[-1]
 
     if not ON_GPU:

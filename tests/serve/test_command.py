@@ -164,6 +164,10 @@ def test_a_cached_artifact_is_rebuilt_when_it_could_be_stale(case, artifact, tmp
     assert rebuilds()
     os.remove(f"{builds[-1]}/report.json")
     assert rebuilds()
+    (gguf := tmp_path / "model.gguf").write_bytes(b"GGUF")
+    assert rebuilds(gguf) and not rebuilds(gguf)
+    (tmp_path / "mmproj-F16.gguf").write_bytes(b"GGUF")
+    assert rebuilds(gguf) and not rebuilds(gguf)
     for commit, wanted in (("a", True), ("a", False), (None, False), ("b", True)):
         monkeypatch.setattr(_compiled, "_hub_commit", lambda _, commit=commit: commit)
         assert rebuilds("org/name") == wanted

@@ -34,7 +34,7 @@ class Program:
         self._functions = _load(driver, image)
         # Each distinct argument has one cell, which all its launches point to. A step rewrites only its own.
         self._cells: dict[Argument, ctypes.Array[ctypes.c_char]] = {}
-        self._graphs: OrderedDict[tuple[str | int, ...], Handle | None] = OrderedDict()
+        self._graphs: OrderedDict[tuple[str, tuple[int, ...]], Handle | None] = OrderedDict()
         self.use(TEXT)
 
     def use(self, name: str) -> None:
@@ -52,7 +52,7 @@ class Program:
         if self._collectives and not self._collectives.in_graphs:
             self._launch_all(program, counts, inputs)
             return
-        shape = program, *counts.values()
+        shape = program, tuple(counts.values())
         if shape not in self._graphs:
             self._graphs[shape] = None
             if len(self._graphs) > _GRAPHS_KEPT and (oldest := self._graphs.popitem(last=False)[1]) is not None:

@@ -22,7 +22,7 @@ class Costs(NamedTuple):
     def of(plan: Plan) -> "Costs":
         """More tokens read more experts, but no more of a dense model."""
         if plan.target == "cpu":
-            return Costs(0.5 if plan.routers else 0.3, 0.0)
+            return Costs(0.5 if plan.routers else 0.25, 0.0)
         return Costs(0.16 if plan.routers else 0.05, 0.08)
 
 
