@@ -12,6 +12,7 @@ from qcompile._stages import AttendStage, LatentStage, Listing, Opening, Stage
 E4M3_MAX = 448.0
 _SMALLEST_PEAK = 0.5  # digits are lost below 2^-6, and most of a tensor lies several octaves under its peak
 _LARGEST_EXPONENT = 48
+_TOLERATED_EXCESS = 2  # a calibrated scale clips a little on any other text
 
 CacheScales = Mapping[Value, tuple[float, ...]]  # by an attention's output: of its keys and values, or of its latents
 
@@ -55,6 +56,18 @@ def explain(graph: Graph, peaks: Peaks) -> str:
             reason += f"; {value.name} reaches {peaks[value]:.4g} and could {danger}, so its scale is 2^{exponent:.0f}"
             reason += f", and {len(values) - 1} more are moved likewise" if values[1:] else ""
     return reason
+
+
+def warnings(graph: Graph, peaks: Peaks) -> list[str]:
+    """The self-test would not show clipping, since its rounded pass clips too."""
+    limits = {value: given * E4M3_MAX for _, value, given in _cached(graph) if given and value in peaks}
+    worst = max(limits, key=lambda value: peaks[value] / limits[value], default=None)
+    if worst is None or peaks[worst] <= _TOLERATED_EXCESS * limits[worst]:
+        return []
+    return [
+        f"{worst.name} reaches {peaks[worst]:.4g}, and the checkpoint's scale for an FP8 cache clips it at "
+        f"{limits[worst]:.4g}. Expect poor answers with qrun --kv-cache-dtype fp8."
+    ]
 
 
 def is_in(stages: Listing) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from qcompile import _names
+from qcompile import _fp8_cache, _names
 from qcompile._checkpoint import Checkpoint
 from qcompile._graph import Graph, LatentAttention, Operation, matrices_of
 from qcompile._matrix import Matrix
@@ -35,7 +35,7 @@ def report(
         tolerances = {"median_limit": round(limits.median, 4), "position_limit": round(limits.position, 4)}
         targets[program.target] = target(program) | {"self_test": tolerances}
     return model(checkpoint, list(targets)) | {
-        "warnings": _warnings(reference, answers, programs),
+        "warnings": _warnings(reference, answers, programs) + _fp8_cache.warnings(checkpoint.graph, reference.peaks),
         "reference": {
             "tokens": len(reference.tokens),
             "loss": round(reference.loss, 3) if math.isfinite(reference.loss) else None,

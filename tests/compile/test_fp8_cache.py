@@ -48,6 +48,13 @@ def test_scales_are_the_checkpoints_or_else_one_and_only_the_second_plan_has_the
             assert (scales_of(rank), scales_of(rank.fp8)) == ([None] * 2, [expected] * 2)
 
 
+def test_a_checkpoints_scale_that_clips_is_warned_of():
+    peaks = evaluate(graph := random_graph(), TOKENS).peaks
+    assert not _fp8_cache.warnings(graph, peaks) and not _fp8_cache.warnings(with_scales(graph, (0.02, 0.02)), peaks)
+    (warning,) = _fp8_cache.warnings(with_scales(graph, (0.02, 0.001)), peaks)
+    assert ".v reaches" in warning and "clips it at 0.448" in warning
+
+
 @pytest.mark.parametrize(("gain", "danger"), [(3000, "saturate"), (0.001, "underflow")])
 def test_a_scale_moves_only_for_the_tensors_that_need_it(gain, danger):
     program, reason = prepared(random_graph(gains={"v": gain}))

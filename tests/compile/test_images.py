@@ -51,7 +51,7 @@ def check_tiny(case, engine, steps, limit):
     for step in steps:
         assert relative_errors(engine.logits(tokens, step, images=IMAGES), want).max() < limit
     others = [towers.picture(30, 50, seed=2), IMAGES[1]]
-    assert relative_errors(case.oracle(tokens, others), want)[-1] > 2 * limit  # the last token depends on the image
+    assert relative_errors(case.oracle(tokens, others), want).max() > 10 * limit  # another image would not pass
 
 
 @pytest.mark.parametrize("split", [Split(), *(pytest.param(each, marks=slow) for each in SPLITS[1:])], ids=str)
