@@ -122,12 +122,12 @@ INLINE vf faults_of(const u8 *firsts) {
     return choose(load_small_e4m3(firsts) > 448.0f / SHRINK, __builtin_nanf(""), 0.0f);
 }
 
-// Each is exact. `ahead` is fetched meanwhile, and `size` is in whole lines.
+// Each is exact. `ahead` is fetched meanwhile. `run` divides `size`, and is at most a line.
 #define WIDEN_TO(type, convert) \
-    INLINE void widen_to_##type(type *to, const u8 *from, const u8 *ahead, int size) { \
-        for (int line = 0; line < size; line += LINE) { \
-            __builtin_prefetch(ahead + line); \
-            UNROLL for (int i = line; i < line + LINE; i += LANES) convert; \
+    INLINE void widen_to_##type(type *to, const u8 *from, const u8 *ahead, int size, int run) { \
+        for (int left = 0; left < size; left += run) { \
+            __builtin_prefetch(ahead + left); \
+            UNROLL for (int i = left; i < left + run; i += LANES) convert; \
         } \
     }
 WIDEN_TO(f16, *(vu16 *)(to + i) = (vu16)CONVERT(*(const vi8 *)(from + i), vi16) << 7 & 0xbf80)
