@@ -271,7 +271,7 @@ class _Fuser:
 
     def joined(self, linear: Linear) -> None:
         """It starts a residual stream. The matrix is cut between the two rows, so that they need not be joined."""
-        join, parts, start = self.claim(linear.source, _graph.Join), [], 0
+        join, parts, start = self.claim(linear.source, _graph.Join), list[Linear](), 0
         for role, half in (("normed", join.first), ("joined", join.second)):
             norm = self.claim(half, Norm)
             self.stages.append(_stages.NormStage(self.write(half, role), self.read(norm.source), _whole(norm)))

@@ -18,7 +18,7 @@ from qcompile._stages import PatchAttendStage, PlaceStage
 from qrun._artifact import Artifact
 from qrun._plan import TEXT, VISION
 from qrun._split import Split
-from support import towers
+from support import gguf_towers, towers
 from support.bundles import snapshot
 from support.checkpoints import relative_errors
 from support.editing import edit_tensors
@@ -120,6 +120,17 @@ def test_a_quantized_tower_stays_near_on_the_cpu_and_a_gpu(case_of, split, compi
         with qrun.load(*given, max_num_seqs=2) as engine:
             errors = relative_errors(engine.logits(tokens, images=IMAGES[:1]), case.oracle(tokens, IMAGES[:1]))
         assert np.median(errors) < 0.06
+
+
+@slow
+def test_a_gguf_with_its_mmproj_matches_and_another_mmproj_is_packed_afresh(tmp_path):
+    case = towers.gemma3(tmp_path / "twin", query_pre_attn_scalar=64)  # the head size: a GGUF has no other
+    model, tower = gguf_towers.language_model(case, tmp_path), tmp_path / "tower.gguf"
+    for factor in (1, -1):
+        case.model.model.multi_modal_projector.mm_input_projection_weight.mul_(factor)
+        path = qcompile.compile(model, target="cpu", output=tmp_path / "out", mmproj=gguf_towers.mmproj(case, tower))
+        with qrun.load(path) as engine:
+            check_tiny(case, engine, (None,), 0.005)
 
 
 def swap_the_tables_axes(stage):

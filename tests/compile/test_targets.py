@@ -17,6 +17,7 @@ from qcompile_kernels.encoding import Encoding
 from qcompile_kernels.toolchains import nvrtc
 from qcompile_kernels.tuning import Card
 from qrun._artifact import Artifact
+from qrun._variants import Variant
 from support import checkpoints
 from support.cubins import resources
 from support.extremes import stretched
@@ -132,7 +133,8 @@ def test_gpu_targets_share_one_copy_of_the_weights(one_instruction_set, tmp_path
     assert max(stop for _, stop in hopper.tensors.values()) < 1.05 * bundle.report()["targets"]["sm90"]["weight_bytes"]
     assert (ampere.plan.capabilities, ampere.plan.ptx, hopper.plan.ptx) == ((86, 89), True, False)
     ptx = [path.read_text() for path in bundle.path.rglob("*.ptx")]
-    assert len(ptx) == len(ampere.plan.kernels) and all(".target sm_86\n" in text for text in ptx)
+    kernels = ampere.plan.kernels | bundle.plan("sm86", variant=Variant(fp8=True)).kernels
+    assert len(ptx) == len(kernels) and all(".target sm_86\n" in text for text in ptx)
     assert not any(kernel.overlaps for kernel in ampere.plan.kernels.values())
     assert json.loads(bundle.read("manifest.json"))["source"]["flags"]["ptx"]
 

@@ -52,7 +52,7 @@ def attend_latent(
     plain_query, turned_query = cached(heads[..., : latent.plain]), cached(turned(heads[..., latent.plain :]))
     normed = rms_norm(compressed[..., : latent.rank], latent.norm, latent.epsilon)
     row = torch.cat([normed, turned(compressed[..., None, latent.rank :])[:, :, 0]], dim=-1)
-    normed, turned_key = stored(row, attention.cache_scale).split([latent.rank, latent.turned], dim=-1)
+    normed, turned_key = torch.tensor_split(stored(row, attention.cache_scale), [latent.rank], dim=-1)
 
     keys = torch.einsum("phrd,ptr->pthd", key_up, normed)
     values = torch.einsum("phdr,ptr->phtd", value_up, normed)
