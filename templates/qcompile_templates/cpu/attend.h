@@ -117,6 +117,19 @@ OUTLINE int round_to_e4m3(u8 *to, const float *from, int size, float scale) {
     return sum_of(faults) != 0;
 }
 
+// Vector `v` of a tile's row. AVX2 shifts the codes of two at once, which the compiler then shares between them.
+INLINE vf load_tile_e4m3(const u8 *from, int v) {
+#if LANES == 8
+    typedef VECTOR(int8_t, 16) codes;
+    typedef VECTOR(uint16_t, 16) halves;
+    halves both = (halves)CONVERT(*(const codes *)(from - v % 2 * LANES), VECTOR(int16_t, 16)) << 7 & 0xbf80;
+    __asm__("" : "+x"(both));
+    return widen_f16(v % 2 ? both.hi : both.lo);
+#else
+    return load_small_e4m3(from);
+#endif
+}
+
 // NaN where a key starts with NAN_CODE, and zero elsewhere.
 INLINE vf faults_of(const u8 *firsts) {
     return choose(load_small_e4m3(firsts) > 448.0f / SHRINK, __builtin_nanf(""), 0.0f);
