@@ -36,12 +36,13 @@ Placed = tuple[Path, int, RandomTensor]  # a tensor's file and offset
 def write(model: RandomModel, folder: Path, hollow: bool = False) -> None:
     """`hollow` files have holes in place of their tensors, and take almost no disk."""
     placed = _start_gguf(model, folder / GGUF_FILE) if model.format.gguf else _start_safetensors(model, folder)
-    if hollow:
-        return
+    if hollow:  # GPTQ's groups and zero points decide its encoding, so a dry run reads them
+        gptq = any(tensor.name.endswith(".g_idx") for tensor in model.tensors)
+        placed = [each for each in placed if gptq and each[2].name.endswith((".g_idx", ".qzeros"))]
     # Threads take turns among the files, since writes to one file wait for each other.
     placed.sort(key=lambda each: each[1])
     with thread_pool() as pool:
-        list(pool.map(_fill, *zip(*placed, strict=True)))
+        list(pool.map(lambda each: _fill(*each), placed))
 
 
 def _fill(path: Path, start: int, tensor: RandomTensor) -> None:

@@ -83,6 +83,8 @@ class Scheduler:
             raise ValueError("a request needs a prompt, a count of tokens and a key of its own")
         if request.grammar is not None and request.max_tokens and not guide:
             raise ValueError("a request with a grammar needs a guide")
+        if request.pictures and request.prompt_logprobs is not None:
+            raise ValueError("a step may lack the outputs to score an image whole")
         layout = lay_out(request.pictures, len(request.prompt), self._images)
         sequence = Sequence(key, request, self._tallies.sampler(request), guide, layout, arrived or time.monotonic())
         if sequence.final_length - 1 > self._cache.reach():

@@ -95,16 +95,16 @@ def choose_limits(options: Options, model_context: int, on_gpu: bool, vision: Vi
     tokens = options.max_num_batched_tokens or max(2048 if on_gpu else 512, options.max_num_seqs or 0)
     sequences = min(options.max_num_seqs or (256 if on_gpu else 64), tokens)
     context = options.max_model_len or model_context
-    image_tokens = patches = least = 0
+    image_tokens = patches = whole = 0
     if vision:
         from qrun._vision.self_test import TOKENS
 
         image_tokens = max(_image_tokens(options, vision, context, on_gpu), TOKENS)
         patches = image_tokens * vision.merge**2
-        least = image_tokens + sequences - 1 if vision.mutual else 0  # an image, beside a token of each other sequence
+        whole = image_tokens * vision.mutual  # tokens that must come in one step
     return Limits(
-        tokens=max(tokens, least),
-        outputs=max(min(max(sequences, 256), tokens), least),
+        tokens=max(tokens, whole + sequences - 1),
+        outputs=max(min(max(sequences, 256), tokens), whole),
         sequences=sequences,
         context=max(context, _self_test.TOKENS),  # the self-test is never cut
         memory_fraction=options.gpu_memory_utilization or Limits.memory_fraction,

@@ -75,6 +75,15 @@ def test_transformers_loads_a_random_checkpoint_and_its_logits_are_of_a_sane_siz
     assert 0.5 < np.std(logits) < 2
 
 
+@pytest.mark.parametrize("format", ["gptq", "awq"])
+def test_a_hollow_checkpoint_has_the_encodings_of_a_full_one(make, format):
+    hollow, full = (
+        load(make(name, "--format", format, *flags), dry_run=True).graph
+        for name, flags in (("hollow", ["--hollow"]), ("full", []))
+    )
+    assert [each.encoding for each in matrices(hollow).values()] == [each.encoding for each in matrices(full).values()]
+
+
 def test_the_lazy_build_has_the_weights_of_the_one_from_disk(make, tmp_path):
     def weights(path):
         return Artifact(path).image("cpu").weights.read_bytes()

@@ -84,10 +84,7 @@ def test_any_mix_of_prompts_with_images_gives_each_its_lone_reply(overlaps, sett
         chooser = random.Random(f"{seed} {overlaps}")
         runner = tight_runner(chooser, settings, overlaps, speculate=chooser.choice(["off", "ngram"]))
         prompts = [random_prompt(chooser) for _ in range(8)]
-        requests = [
-            Request(tokens, chooser.randint(1, 16), prompt_logprobs=chooser.choice([None, None, 1]), pictures=pictures)
-            for tokens, pictures in prompts
-        ]
+        requests = [Request(tokens, chooser.randint(1, 16), pictures=pictures) for tokens, pictures in prompts]
         for request, events in zip(requests, run_all(runner, requests), strict=True):
             assert [token for token, _ in events] == reply_to(request, settings), seed
         assert runner.cache.idle

@@ -50,7 +50,8 @@ def latent_attention(model: Builder, layer: int, source: Value) -> Value:
     key_up, value_up = _expansions(model, name, heads, rank, plain, config.integer("v_head_dim"))
     scale = _sharpening(model) ** 2 * (plain + turned) ** -0.5
     latent = Latent(heads, norm, EPSILON, key_up, value_up, turns.frequencies, turns.gain, scale)
-    (cache_scale,) = model.weights.cache_scales(name, "k") or [None]  # as in vLLM, the keys' serves the latent
+    scales = model.weights.cache_scales(name, "k")  # as in vLLM, the keys' serves the latent
+    cache_scale = scales[0] if scales else None
     attended = model.emit(LatentAttention(Value(name, value_up.rows), query, compressed, latent, cache_scale))
     return model.linear(f"{name}.o_proj", attended, source.width, biased("o_proj"))
 

@@ -74,7 +74,7 @@ def joined(contents: Contents, model: Settings, path: Path) -> Contents:
     tower: dict[str, Any] = {"hidden_size": size("embedding_length"), "patch_size": size("patch_size")}
     tower["hidden_act"] = "silu" if metadata.flag("clip.use_silu") else "gelu_pytorch_tanh"
     processor = {new: metadata.values.get(VISION + old) for old, new in PROCESSOR_KEYS.items()}
-    wrapper = {"model_type": model_type, "vision_config": tower, NESTED: processor}
+    wrapper: dict[str, Any] = {"model_type": model_type, "vision_config": tower, NESTED: processor}
     if projector == "gemma3":
         tower |= {"num_hidden_layers": size("block_count"), "num_attention_heads": size("attention.head_count")}
         tower["image_size"] = size("image_size")
