@@ -2,7 +2,7 @@
 
 python benchmarks/speculation.py ARTIFACT
 
-It needs a real chat model. Each task is decoded greedily with and without guesses, in alternating rounds.
+It needs a real chat model. Each task is decoded with one seed, with and without guesses.
 """
 
 import json
@@ -16,6 +16,7 @@ import click
 import qrun
 from qrun._request import Request
 
+TURN_TOKENS = 16
 CODE = """def read_orders(path):
     orders = []
     with open(path) as file:
@@ -55,14 +56,34 @@ TASKS = {
 }
 
 
-def decode(engine: qrun.Engine, request: Request) -> tuple[list[int], float]:
-    """The reply, and its tokens per second after the first."""
-    runner, reply, first = engine._runner, list[int](), 0.0
-    runner.scheduler.add(0, request)
-    while runner.scheduler.busy:
-        reply += [token for _, token, _ in runner.advance()]
-        first = first or (time.perf_counter() if reply else 0.0)
-    return reply, (len(reply) - 1) / (time.perf_counter() - first)
+class Decoding:
+    """One reply, timed from its first token."""
+
+    def __init__(self, engine: qrun.Engine, request: Request) -> None:
+        self._runner, self.reply = engine._runner, list[int]()
+        self._runner.scheduler.add(0, request)
+        self._seconds = 0.0
+        self.reach(1)
+        self._seconds = 0.0
+
+    def reach(self, tokens: int) -> None:
+        start = time.perf_counter()
+        while len(self.reply) < tokens and self._runner.scheduler.busy:
+            self.reply += [token for _, token, _ in self._runner.advance()]
+        self._seconds += time.perf_counter() - start
+
+    @property
+    def rate(self) -> float:
+        return (len(self.reply) - 1) / self._seconds
+
+
+def take_turns(plain: qrun.Engine, guessing: qrun.Engine, request: Request) -> tuple[Decoding, Decoding]:
+    """A shared machine's speed drifts within a second, so the two alternate every few tokens."""
+    pair = Decoding(plain, request), Decoding(guessing, request)
+    for turn, tokens in enumerate(range(TURN_TOKENS, request.max_tokens + 2 * TURN_TOKENS, TURN_TOKENS)):
+        for each in pair[:: (-1) ** turn]:
+            each.reach(tokens)
+    return pair
 
 
 @click.command(help=__doc__)
@@ -70,22 +91,24 @@ def decode(engine: qrun.Engine, request: Request) -> tuple[list[int], float]:
 @click.option("--speculate", type=click.Choice(["ngram", "mtp"]), default="ngram", show_default=True)
 @click.option("--rounds", default=9, show_default=True)
 @click.option("--max-tokens", default=200, show_default=True)
-def main(artifact: Path, speculate: str, rounds: int, max_tokens: int) -> None:
+@click.option("--temperature", default=0.0, show_default=True)
+def main(artifact: Path, speculate: str, rounds: int, max_tokens: int, temperature: float) -> None:
     small: dict[str, Any] = {"max_model_len": 1024, "max_num_seqs": 1, "kv_cache_memory_bytes": 1 << 30}
     with qrun.load(artifact, **small) as plain, qrun.load(artifact, speculate=speculate, **small) as guessing:
         for name, text in TASKS.items():
-            request = plain._request(plain._codec.encode_chat([{"role": "user", "content": text}]), max_tokens, 0)
+            prompt = plain._codec.encode_chat([{"role": "user", "content": text}])
+            request = plain._request(prompt, max_tokens, temperature, seed=0)
             before = guessing._runner.scheduler.stats().guesses
-            pairs = [(decode(plain, request), decode(guessing, request)) for _ in range(rounds)]
-            after, ratios = guessing._runner.scheduler.stats().guesses, [b[1] / a[1] for a, b in pairs]
+            pairs = [take_turns(plain, guessing, request) for _ in range(rounds)]
+            after, ratios = guessing._runner.scheduler.stats().guesses, [b.rate / a.rate for a, b in pairs]
             figures = {
                 "task": name,
-                "tokens": len(pairs[0][0][0]),
-                "same_reply": all(a[0] == b[0] for a, b in pairs),
+                "tokens": len(pairs[0][0].reply),
+                "same_reply": all(a.reply == b.reply for a, b in pairs),
                 "guessed": (after.made - before.made) / rounds,
                 "accepted": (sum(after.accepted) - sum(before.accepted)) / rounds,
-                "plain": round(statistics.median(a[1] for a, _ in pairs), 1),
-                speculate: round(statistics.median(b[1] for _, b in pairs), 1),
+                "plain": round(statistics.median(a.rate for a, _ in pairs), 1),
+                speculate: round(statistics.median(b.rate for _, b in pairs), 1),
                 "ratio": round(statistics.median(ratios), 3),
                 "range": [round(min(ratios), 3), round(max(ratios), 3)],
             }

@@ -168,7 +168,7 @@ class Batch:
         """The tower runs now, for the images that it has not just seen."""
         splices, embeddings = np.full(len(step.tokens), -1, np.int32), list[Floats]()
         places = np.stack([step.positions, step.positions], axis=1)
-        sights = np.stack([step.lengths - 1, step.lengths], axis=1)
+        sights = step.lengths.copy()
         for row, layout, picture, start, stop in self._splices:
             rows = slice(row + start, row + stop)
             splices[rows] = sum(map(len, embeddings)) + np.arange(stop - start)
@@ -176,9 +176,9 @@ class Batch:
             places[rows] = layout.positions[start:stop, 1:]
             if layout.mutual:
                 assert (start, stop) == (picture.start, picture.stop)
-                sights[rows] = start, stop
+                sights[rows] = stop
         spliced = np.concatenate(embeddings)
-        return replace(step, spliced=spliced, splices=splices, places=places.ravel(), sights=sights.ravel())
+        return replace(step, spliced=spliced, splices=splices, places=places.ravel(), sights=sights)
 
 
 def _add_slots(slots: "array[int]", table: PageTable, start: int, stop: int, size: int) -> int:

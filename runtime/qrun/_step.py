@@ -58,8 +58,8 @@ class Step:
     spliced: Floats | None = None  # [such tokens, hidden size]: their embeddings
     splices: Indices = field(default_factory=_unused)  # [tokens]: its row of `spliced`, or -1
     places: Indices = field(default_factory=_unused)  # [tokens * 2]: its positions on the rope's second and third axes
-    # [tokens * 2]: the first cache entry of its image, and the end of it; for text, its own entry and the end of that.
-    # Where an image's tokens see each other, a token attends to these as well, and the step has the whole image.
+    # [tokens]: as `lengths`, but up to its image's end where an image's tokens see each other. The step then has the
+    # whole image. A window still begins where `lengths` puts it.
     sights: Indices = field(default_factory=_unused)
 
 

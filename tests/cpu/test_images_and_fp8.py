@@ -85,7 +85,7 @@ def image_step(start, stop):
         return step
     splices = np.where(images < 0, -1, np.cumsum(images >= 0) - 1).astype(np.int32)
     spliced = np.zeros((splices.max() + 1, 1), np.float32)
-    return replace(step, spliced=spliced, splices=splices, places=positions[:, 1:].ravel(), sights=sights.ravel())
+    return replace(step, spliced=spliced, splices=splices, places=positions[:, 1:].ravel(), sights=sights)
 
 
 @every_set

@@ -17,7 +17,7 @@ class Layout(NamedTuple):
 
     positions: np.ndarray  # [tokens, 3]
     images: np.ndarray  # [tokens]: which image each token is a part of, or -1
-    sights: np.ndarray  # [tokens, 2]
+    sights: np.ndarray  # [tokens]
 
 
 def lay_out(*parts):
@@ -27,10 +27,10 @@ def lay_out(*parts):
         first, entry = np.max(positions, initial=-1) + 1, len(images)
         if isinstance(part, int):
             positions += [(first + i,) * 3 for i in range(part)]
-            sights += [(entry + i, entry + i + 1) for i in range(part)]
+            sights += range(entry + 1, entry + 1 + part)
         else:
             positions += [(first, first + row, first + column) for row, column in np.ndindex(part)]
-            sights += [(entry, len(positions))] * (len(positions) - entry)
+            sights += [len(positions)] * (len(positions) - entry)
         images += [-1 if isinstance(part, int) else number] * (len(positions) - entry)
     return Layout(*(np.array(each, np.int32) for each in (positions, images, sights)))
 

@@ -173,7 +173,7 @@ class FakeDevice:
         for row, (token, rope) in enumerate(zip(step.tokens[start:stop].tolist(), ropes, strict=True), start):
             token, position = self._sampled[-1 - token] if token < 0 else token, int(step.positions[row])
             if step.spliced is not None and step.splices[row] >= 0:
-                places, sight = step.places[2 * row : 2 * row + 2].tolist(), int(step.sights[2 * row + 1])
+                places, sight = step.places[2 * row : 2 * row + 2].tolist(), int(step.sights[row])
                 assert sight <= step.lengths[stop - 1]
                 token = round(float(step.spliced[step.splices[row], 0])), position, *places, sight
             elif position != len(history):

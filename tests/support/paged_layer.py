@@ -98,7 +98,7 @@ class PagedLayer:
         for i, start, stop in pieces:
             first, count, positions = len(lists["positions"]), stop - start, np.arange(start, stop)
             freed = max(start + 1 - self.window, 0) // PAGE_TOKENS if self.window else 0
-            axes, sights = np.stack([positions] * 3, 1), np.stack([positions, positions + 1], 1)
+            axes, sights = np.stack([positions] * 3, 1), positions + 1
             if i in self.layouts:
                 axes, _, sights = (each[start:stop] for each in self.layouts[i])
             lists["lengths"] += list(positions + 1)

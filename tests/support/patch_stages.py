@@ -117,8 +117,7 @@ def check_splice(device):
     plain, splices = rig.lone_step(tokens.tolist()), np.full(37, -1, np.int32)
     splices[[0, 5, 6, 20, 36]] = 3, 0, 1, 2, 4
     spliced = np.random.default_rng(1).standard_normal((5, TEXT_WIDTH), np.float32)
-    sights = np.stack([plain.lengths - 1, plain.lengths], axis=1).reshape(-1)
-    step = replace(plain, spliced=spliced, splices=splices, places=plain.positions.repeat(2), sights=sights)
+    step = replace(plain, spliced=spliced, splices=splices, places=plain.positions.repeat(2), sights=plain.lengths)
     want = np.where(splices[:, None] < 0, TOKEN_ROWS[tokens], spliced[splices])
     np.testing.assert_array_equal(rig.run(device, step)[1], want)
     np.testing.assert_array_equal(rig.run(device, plain)[1], TOKEN_ROWS[tokens])

@@ -233,8 +233,8 @@ def _input_sizes(plan: Plan, limits: Limits) -> dict[str, int]:
         sizes |= dict.fromkeys((f"{prefix}slots", f"{prefix}page_starts"), limits.tokens)
         sizes[f"{prefix}pages"] = limits.sequences * -(-limits.context // group.page_tokens)
     others = {"starts": limits.sequences + 1, "seats": limits.sequences, "long_ropes": limits.tokens}
-    others |= dict.fromkeys(("forks", "carried_rows", "splices"), limits.tokens)
-    others |= dict.fromkeys(("places", "sights"), 2 * limits.tokens)
+    others |= dict.fromkeys(("forks", "carried_rows", "splices", "sights"), limits.tokens)
+    others["places"] = 2 * limits.tokens
     used = plan.inputs()
     return sizes | {name: size for name, size in others.items() if name in used}
 

@@ -52,14 +52,12 @@ def _check_images(step: Step, plan: Plan) -> None:
     _one_each("splices", step.splices, len(step.tokens))
     _within("splice", [row for row in step.splices.tolist() if row != -1], min(len(step.spliced), len(step.tokens)))
     _one_each("places", step.places, 2 * len(step.tokens))
-    _one_each("sights", step.sights, 2 * len(step.tokens))
-    firsts, stops = step.sights.reshape(-1, 2).T
-    if (firsts < 0).any() or (firsts >= step.lengths).any() or (stops < step.lengths).any():
+    _one_each("sights", step.sights, len(step.tokens))
+    if (step.sights < step.lengths).any():
         raise RunError("A step's token lies outside its own sight.")
     for name, group in plan.caches.items():
         starts, pages = (step.page_starts, step.pages) if name == "kv" else (step.window_page_starts, step.window_pages)
-        entries = starts + np.stack([firsts, stops - 1]) // group.page_tokens
-        _within("page table entry in sight", entries.ravel().tolist(), len(pages))
+        _within("page table entry in sight", (starts + (step.sights - 1) // group.page_tokens).tolist(), len(pages))
 
 
 def check_choices(choices: Choices, outputs: int, tallies: int, vocabulary: int) -> None:

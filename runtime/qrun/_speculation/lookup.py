@@ -27,8 +27,9 @@ class Echo:
 
     def chances(self, count: int) -> list[float]:
         self._catch_up()
-        lengths = range(self._length, self._length + count) if self._length else ()
-        return [self._rates[min(length, _LONGEST).bit_length()] for length in lengths]
+        if not self._length:
+            return []
+        return [self._rates[min(self._length + index, _LONGEST).bit_length()] for index in range(count)]
 
     def guess(self, count: int) -> list[int]:
         """A match that runs into the guesses themselves repeats."""
@@ -71,10 +72,10 @@ class Lookup(Speculator):
         return bool(self._counts(self._chances))
 
     def _chances(self, sequence: Sequence) -> list[float]:
-        if sequence not in self._echoes:
-            self._echoes[sequence] = Echo(sequence.tokens)
+        if not (echo := self._echoes.get(sequence)):
+            echo = self._echoes[sequence] = Echo(sequence.tokens)
         unknown = sequence.length - len(sequence.tokens)
-        chances = self._echoes[sequence].chances(unknown + MOST_GUESSES)
+        chances = echo.chances(unknown + MOST_GUESSES)
         if unknown and chances:  # the match must outlast the token in flight
             chances[:2] = [chances[0] * chances[1]]
         return chances

@@ -21,7 +21,7 @@ class Speculator(ABC):
 
     def propose(self) -> None:
         """Give sequences their trials for the next step. No step may be in flight."""
-        if counts := self._scheduler.open_trials(self._counts(self._chances)):
+        if (wanted := self._counts(self._chances)) and (counts := self._scheduler.open_trials(wanted)):
             for sequence, guesses in self._guess(counts).items():
                 assert sequence.trial
                 sequence.trial.fill(guesses, sequence.guide)
@@ -47,5 +47,7 @@ class Speculator(ABC):
         if not 0 < 2 * len(batch) <= self._most_tokens:
             return {}
         chances = [[] if sequence.wary else chances_of(sequence) for sequence in batch]
+        if not any(chances):  # most steps of free text
+            return {}
         counts = allot(chances, self.costs, self._most_tokens - len(batch))
         return {sequence: count for sequence, count in zip(batch, counts, strict=True) if count}

@@ -61,7 +61,7 @@ INLINE int oldest_key(const Attend *a, i64 token) { return a->window ? greater(a
 
 // The window limits only how far back a token sees, even within its own image.
 INLINE int end_of_keys(const Attend *a, i64 token) {
-    return a->sights && a->spliced ? a->sights[2 * token + 1] : a->lengths[token];
+    return a->sights && a->spliced ? a->sights[token] : a->lengths[token];
 }
 
 // The start of a stream's first span that has a key from `oldest` on.
