@@ -18,13 +18,17 @@ from qrun._speculation.budget import Costs
 from qrun._speculation.head import Head
 from qrun._speculation.lookup import Lookup
 from qrun._speculation.speculator import Speculator
-from qrun._step import Device, Limits
+from qrun._step import Device, Limits, Step
 from qrun._vision.layout import Images, Layout, lay_out
 from qrun._vision.settings import Picture, VisionSettings
 
 Logits = NDArray[np.float32]
 Chunking = int | Sequence[int] | None
 Piece = tuple[int, int, int]  # a sequence's index, and the start and stop of some of its tokens
+
+
+def _same(step: Step) -> Step:
+    return step
 
 
 class Runner:
@@ -89,8 +93,8 @@ class Runner:
             raise RunError("An earlier step failed on the device. Close this engine and load the artifact again.")
         self._broken = True
 
-    def logits(self, tokens: Sequence[int], step: Chunking = None) -> Logits:
-        return self.logits_batch([tokens], step)[0]
+    def logits(self, tokens: Sequence[int], step: Chunking = None, edit: Callable[[Step], Step] = _same) -> Logits:
+        return self.logits_batch([tokens], step, edit=edit)[0]
 
     def logits_batch(
         self,
@@ -98,8 +102,12 @@ class Runner:
         step: Chunking = None,
         between_steps: Callable[[], None] = lambda: None,
         pictures: Sequence[Sequence[Picture]] = (),
+        edit: Callable[[Step], Step] = _same,
     ) -> list[Logits]:
-        """The scheduler must be idle. This may evict from the prefix cache, but neither reads nor adds to it."""
+        """The scheduler must be idle. This may evict from the prefix cache, but neither reads nor adds to it.
+
+        `edit` may change each step before it runs.
+        """
         batch = ordered("batch", batch, "a list of lists of token ids")
         sequences = [token_ids(tokens, self.vocabulary, "token_ids") for tokens in batch]
         if (longest := max(map(len, sequences), default=0)) > self.context:
@@ -114,7 +122,11 @@ class Runner:
             leases = {index: Lease() for index in group}
             try:
                 for pieces in self._steps({index: len(sequences[index]) for index in group}, layouts, step):
-                    self._fill(results, pieces, sequences, leases, layouts)
+                    rows = self._run(edit(self._gather(pieces, sequences, leases, layouts)))
+                    for index, start, stop in pieces:
+                        results[index][start:stop], rows = rows[: stop - start], rows[stop - start :]
+                        if self.cache.window:
+                            self.cache.window.slide(leases[index], stop)
                     between_steps()
             finally:
                 for lease in leases.values():
@@ -159,14 +171,9 @@ class Runner:
                 yield pieces
             done += size
 
-    def _fill(
-        self,
-        results: list[Logits],
-        pieces: list[Piece],
-        sequences: list[list[int]],
-        leases: dict[int, Lease],
-        layouts: list[Layout | None],
-    ) -> None:
+    def _gather(
+        self, pieces: list[Piece], sequences: list[list[int]], leases: dict[int, Lease], layouts: list[Layout | None]
+    ) -> Step:
         cache, batch = self.cache, Batch(self.cache)
         for index, start, stop in pieces:
             lease = leases[index]
@@ -175,15 +182,14 @@ class Runner:
             batch.add_tokens(sequences[index][start:stop], start, lease.table)
             batch.describe(lease, layouts[index], start, stop, len(sequences[index]))
         batch.output_all()
+        return batch.step()
+
+    def _run(self, step: Step) -> Logits:
         self._begin()
-        self.device.submit(batch.step())
+        self.device.submit(step)
         self.device.collect()
         self._broken = False
-        rows = self.device.logits(len(batch))
-        for index, start, stop in pieces:
-            results[index][start:stop], rows = rows[: stop - start], rows[stop - start :]
-            if cache.window:
-                cache.window.slide(leases[index], stop)
+        return self.device.logits(len(step.tokens))
 
 
 def _chunk_sizes(step: Chunking, longest: int) -> Iterator[int]:

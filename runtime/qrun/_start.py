@@ -2,13 +2,14 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 
 from qrun import _devices, _self_test
 from qrun._artifact import FP8, Artifact
 from qrun._errors import RunError
 from qrun._info import size
 from qrun._options import Options
-from qrun._plan import DRAFT, VISION, Plan
+from qrun._plan import DRAFT, Plan
 from qrun._routes import Replay
 from qrun._runner import Runner
 from qrun._speculation.budget import MOST_TOKENS
@@ -44,7 +45,7 @@ def start(artifact: Artifact, options: Options) -> tuple[Runner, _self_test.Resu
                 f"--max-num-seqs is lowered from {limits.sequences} to {runner.limits.sequences}, to leave room for "
                 f"the cache: each sequence has {size(sum(plan.state_bytes))} of recurrent state."
             )
-        result = _test(artifact, runner, plan, plan.target + FP8 * variant.fp8)
+        result = _test(artifact, runner, plan, plan.target + FP8 * variant.fp8, vision)
         runner.context = context
         if vision:
             runner.limits = replace(runner.limits, image_tokens=_image_tokens(options, vision, context, on_gpu))
@@ -54,7 +55,9 @@ def start(artifact: Artifact, options: Options) -> tuple[Runner, _self_test.Resu
     return runner, result
 
 
-def _test(artifact: Artifact, runner: Runner, plan: Plan, name: str) -> _self_test.Result:
+def _test(
+    artifact: Artifact, runner: Runner, plan: Plan, name: str, vision: VisionSettings | None
+) -> _self_test.Result:
     device, limits = runner.device, runner.limits
 
     def rolled_back(tokens: list[int], steps: list[int] | None) -> Floats:
@@ -63,10 +66,13 @@ def _test(artifact: Artifact, runner: Runner, plan: Plan, name: str) -> _self_te
     result = _self_test.run(artifact, name, runner.logits, Replay(device, plan))
     if limits.guesses:
         _self_test.run(artifact, name, rolled_back, Replay(device, plan))
-    if VISION in plan.programs:
+    if vision:
         from qrun._vision import self_test
 
         self_test.run(artifact, plan.target, device.embed)
+        if plan.target != "cpu":
+            logits = partial(runner.logits, edit=partial(self_test.beside_an_image, width=vision.width))
+            _self_test.run(artifact, name, logits, Replay(device, plan))
     return result
 
 

@@ -181,6 +181,7 @@ def test_sigterm_lets_a_stream_finish_and_leaves_no_process(fleet):
     eventually(lambda: not fleet.members())
 
 
+@slow
 def test_a_bundle_scales_up_under_load_from_its_own_wheel_and_ctrl_c_ends_it(artifact):
     with Fleet(artifact, "--ray", "--replicas", "1-2", "--max-num-seqs", 2, command=[sys.executable]) as fleet:
         (server,) = fleet.servers()

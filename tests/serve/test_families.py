@@ -137,7 +137,8 @@ def test_scarce_memory_lowers_the_seats_and_the_refusal_names_what_fits(built, m
 def test_info_and_bench_count_the_window_and_the_state(built):
     artifact = Artifact(built("everything"))
     target = artifact.report()["targets"]["cpu"]
-    line = r"256 B of cache a token, 256 B of cache for each of the last 21 tokens, [\d.]+ kB of state a sequence"
+    line = r"256 B of cache a token \(128 B in FP8\), 256 B of cache for each of the last 21 tokens, "
+    line += r"[\d.]+ kB of state a sequence"
     assert re.search(line, _info.describe(_info.gather(artifact)))
     figures = _bench.measure(artifact, Options(threads=1), _bench.Shape(100, 3, 1), 0, 0)
     read = target["weight_bytes_per_token"] + 256 * (102 + 21) + target["state_bytes"]

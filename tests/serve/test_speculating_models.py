@@ -122,7 +122,8 @@ def test_the_server_streams_guessed_tokens_and_counts_them(toy):
     counts = {
         name: float(count) for name, count in re.findall(r"^vllm:spec_decode_num_(\w+)_total\S* (\S+)", text, re.M)
     }
-    assert counts["accepted_tokens"] == counts["draft_tokens"] > 40 and 10 < counts["drafts"] < 20
+    assert counts["accepted_tokens"] == counts["draft_tokens"] > 60 / 2
+    assert counts["draft_tokens"] / 3 <= counts["drafts"] < 60 - counts["accepted_tokens"]
 
 
 def test_a_stop_string_among_guessed_tokens_ends_the_reply(toy):

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from qrun._artifact import VISION_TEST, Artifact
 from qrun._errors import RunError
 from qrun._self_test import Answers, Result
-from qrun._step import Floats, Indices
+from qrun._step import Floats, Indices, Step
 from qrun._vision.patches import patches
 from qrun._vision.settings import Picture, VisionSettings
 
@@ -26,6 +27,12 @@ def image(settings: VisionSettings) -> tuple[Floats, Indices]:
     return patches(Picture(0, _ROWS, _COLUMNS, (levels % 256).astype(np.uint8).tobytes(), b""), settings)
 
 
+def beside_an_image(step: Step, width: int) -> Step:
+    """The same step of text, for a GPU to run through the kernels that it has for steps with images."""
+    nowhere, places = np.full_like(step.tokens, -1), step.positions.repeat(2)
+    return replace(step, spliced=np.zeros((1, width), np.float32), splices=nowhere, places=places, sights=step.lengths)
+
+
 def run(artifact: Artifact, target: str, embed: Callable[[Floats, Indices], Floats]) -> Result:
     """Raise RunError on a mismatch."""
     start, settings = time.perf_counter(), artifact.vision_settings()
@@ -38,6 +45,7 @@ def run(artifact: Artifact, target: str, embed: Callable[[Floats, Indices], Floa
     if fault:
         raise RunError(
             f"The self-test failed on {target} in the vision tower: {fault}. This artifact would misread images here. "
-            f"Run `qrun {artifact.path} --check` to look for damaged files, and compile it again."
+            f"Run `qrun {artifact.path} --check` to look for damaged files, and compile it again. "
+            "With --text-only it needs no tower."
         )
     return Result(TOKENS, errors.median, limits.median, time.perf_counter() - start)
