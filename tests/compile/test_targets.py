@@ -53,9 +53,9 @@ def check_fit(target, symbol, cubin, dynamic_bytes):
 
 def check_case(shared, target, case, folder):
     runpy.run_path(str(shared / "conformance.py"))["build"](CASES[case], folder, target=target, tune_budget=0)
-    image = Artifact(folder).image(target)
-    for kernel in image.plan.kernels.values():
-        check_fit(target, kernel.symbol, (image.kernels / kernel.file).read_bytes(), kernel.shared_bytes)
+    plain, fp8 = (Artifact(folder).image(target, 0, Variant(fp8)) for fp8 in (False, True))
+    for kernel in (plain.plan.kernels | fp8.plan.kernels).values():
+        check_fit(target, kernel.symbol, (plain.kernels / kernel.file).read_bytes(), kernel.shared_bytes)
 
 
 @pytest.mark.parametrize(("target", "case"), COVERING.items())

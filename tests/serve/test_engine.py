@@ -180,3 +180,11 @@ assert not loaded("torch", "triton", "qcompile"), loaded("torch", "triton", "qco
 """
     result = subprocess.run([sys.executable, "-c", program, artifact], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_an_fp8_cache_holds_twice_the_tokens_in_the_same_memory(artifact):
+    held = {}
+    for dtype in ("auto", "fp8"):
+        with qrun.load(artifact, threads=1, kv_cache_memory_bytes=1 << 20, kv_cache_dtype=dtype) as engine:
+            held[dtype] = engine._runner.cache.kv.pages
+    assert held["fp8"] == 2 * held["auto"]
