@@ -27,7 +27,7 @@ from support.marks import slow
 # From the CUDA programming guide's table of compute capabilities.
 SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
 TARGETS = [f"sm{capability}" for capability in SHARED_KIB]
-USES_STACK = ("rope", "latent_rope")  # sincosf keeps a small array there, for huge angles
+USES_STACK = ("rope", "latent_rope", "patch_rope")  # sincosf keeps a small array there, for huge angles
 # Between them these have every kind of kernel and of level, on a card with bf16 and on one without.
 COVERING = {
     "sm70": "bf16-gemma3-overflow",
