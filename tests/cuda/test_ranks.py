@@ -14,7 +14,8 @@ from qcompile import _pipeline, _program
 from qcompile._tune.steps import make_step
 from qrun._artifact import Image
 from qrun._choices import SCORED, Choices
-from qrun._devices import cuda, nccl
+from qrun._devices import cuda, cuda_program, nccl
+from qrun._plan import TEXT, VISION
 from qrun._split import Split
 from qrun._step import Limits
 from support import checkpoints, families
@@ -124,3 +125,20 @@ def test_ranks_queue_matching_collectives_and_capture_them_in_the_same_step(spli
             assert not any(early)
         assert bool(sizes(0, "ncclAllReduce")) == (split.tp > 1)
         assert bool(sizes(0, "ncclSend", split.tp)) == (split.pp > 1)
+
+
+def test_a_program_that_only_one_rank_runs_drops_no_graph_of_another(monkeypatch, tmp_path):
+    monkeypatch.setattr(cuda_program, "_GRAPHS_KEPT", 2)
+    plan = _program.prepare(FAMILIES["hybrid"](), "sm90").ranks[0].plan()._replace(programs={TEXT: (), VISION: ()})
+    program = cuda_program.Program(recorder := Recorder(), Image(plan, tmp_path, tmp_path, 0, {}), None)
+
+    def queued(name, *sizes):
+        recorder.calls.clear()
+        for size in sizes:
+            program.run({"tokens": size}, {}, name)
+        return [call for call, _ in recorder.calls]
+
+    assert queued(TEXT, 1, 1) == ["capture", "replay"]
+    assert queued(VISION, 1, 2, 3) == []
+    assert queued(TEXT, 1) == ["replay"]
+    assert queued(TEXT, 2, 3, 1) == []

@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,7 +13,7 @@ from qrun._devices.cuda_driver import Driver, Handle
 from qrun._devices.cuda_memory import Memory
 from qrun._plan import COLLECTIVES, TEXT, Argument, Condition, Extent, Launch
 
-_GRAPHS_KEPT = 256
+_GRAPHS_KEPT = 256  # for each program: only some ranks may run one, and all must drop the same shapes
 Counts = Mapping[str, int]
 
 
@@ -34,7 +34,7 @@ class Program:
         self._functions = _load(driver, image)
         # Each distinct argument has one cell, which all its launches point to. A step rewrites only its own.
         self._cells: dict[Argument, ctypes.Array[ctypes.c_char]] = {}
-        self._graphs: OrderedDict[tuple[str, tuple[int, ...]], Handle | None] = OrderedDict()
+        self._graphs: dict[str, OrderedDict[tuple[int, ...], Handle | None]] = defaultdict(OrderedDict)
         self.use(TEXT)
 
     def use(self, name: str) -> None:
@@ -52,22 +52,23 @@ class Program:
         if self._collectives and not self._collectives.in_graphs:
             self._launch_all(program, counts, inputs)
             return
-        shape = program, tuple(counts.values())
-        if shape not in self._graphs:
-            self._graphs[shape] = None
-            if len(self._graphs) > _GRAPHS_KEPT and (oldest := self._graphs.popitem(last=False)[1]) is not None:
+        graphs, shape = self._graphs[program], tuple(counts.values())
+        if shape not in graphs:
+            graphs[shape] = None
+            if len(graphs) > _GRAPHS_KEPT and (oldest := graphs.popitem(last=False)[1]) is not None:
                 self._driver.discard(oldest)
             self._launch_all(program, counts, inputs)
             return
-        if self._graphs[shape] is None:
-            self._graphs[shape] = self._driver.capture(partial(self._launch_all, program, counts, inputs))
-        self._graphs.move_to_end(shape)
-        self._driver.replay(self._graphs[shape])
+        if graphs[shape] is None:
+            graphs[shape] = self._driver.capture(partial(self._launch_all, program, counts, inputs))
+        graphs.move_to_end(shape)
+        self._driver.replay(graphs[shape])
 
     def close(self) -> None:
         while self._graphs:
-            if (graph := self._graphs.popitem()[1]) is not None:
-                self._driver.discard(graph)
+            for graph in self._graphs.popitem()[1].values():
+                if graph is not None:
+                    self._driver.discard(graph)
 
     def _launch_all(self, program: str, counts: Counts, inputs: Mapping[str, int]) -> None:
         for name, count in counts.items():
