@@ -49,7 +49,8 @@ def test_a_trained_head_is_right_and_wrong_guesses_are_rolled_back(cache, driver
     ],
 )
 def test_a_greedy_reply_parts_from_the_plain_one_only_at_a_tie(family, source, drivers, tmp_path):
-    case = (heads.random_head if source == "mtp" else families.saved)(tmp_path / "model", family)
+    save = heads.random_head if source == "mtp" else families.saved
+    case = save(tmp_path / "model", family, tie_word_embeddings=False)  # or it repeats one token, and no guess is wrong
     path = qcompile.compile(case.path, target="sm90", output=tmp_path / "out", tune="off")
     few = Sampling(bias=tuple((token, 30.0) for token in (64, 65, 66)))  # so that replies repeat in part
     prompts = [[64 + token % 3 for token in case.tokens[:length]] for length in (9, 14, 26)]
